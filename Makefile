@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without bytecode, every start of Pulumi's program would compile pulumi-gcp again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-heavy test-live chaos bench lint lock
+
+setup: .venv/.installed
+	@$(BIN)/python tools/get_engine.py
+
+.venv/.installed: requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements.lock --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/tpustack rehearse --stack local
+
+test: setup
+	$(BIN)/pytest -n 3 --dist worksteal
+
+test-heavy: setup
+	$(BIN)/pytest -m heavy
+
+test-live: setup
+	$(BIN)/pytest -m live -s
+
+chaos: setup
+	$(BIN)/pytest -m chaos -s
+
+bench: setup
+	$(BIN)/python -m bench
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		pyproject.toml -o requirements.lock

@@ -1,0 +1,5 @@
+"""The Pulumi program: declares the selected stack."""
+
+import tpustack
+
+tpustack.main()

@@ -1,0 +1,96 @@
+"""Turns a description of the job's environment into owner-only scripts, and the command line that runs in it."""
+
+from __future__ import annotations
+
+import os
+from shlex import quote
+
+from . import home
+from .wire import Json
+
+# PID 1 of a container. It passes signals to every process, as the supervisor does outside one.
+_CONTAINER_INIT = """
+[ $$ = 1 ] || exit 125
+trap 'stopping=1; kill -TERM -1 2>/dev/null' TERM
+trap 'stopping=1; kill -ABRT -1 2>/dev/null' USR1
+"$@" &
+wait $!
+code=$?
+while [ -n "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.1; done
+exit $code
+"""
+_RUN = '. "$0" && exec "$BASH" -eo pipefail "$@"'
+DOCKER = home.path("docker")  # set-up writes it: docker, with sudo if that is needed
+
+
+def _root(environment: Json) -> str:
+    return home.path("source" if environment.get("has_source") else "code")
+
+
+def workdir(environment: Json) -> str:
+    return os.path.join(_root(environment), environment.get("workdir") or "")
+
+
+def script(environment: Json) -> str:
+    """Bash that sets the variables and enters the working folder."""
+    root = _root(environment)
+    ours = {"TPUSTACK_CODE": home.path("code")}
+    if environment.get("has_source"):
+        ours["TPUSTACK_SOURCE"] = root
+    lines = [f"export {name}={quote(value)}" for name, value in {**ours, **environment["variables"]}.items()]
+    lines += [f"export {name}={quote(value)}" for name, value in environment["secrets"].items()]
+    lines += [f"unset {name}" for name in environment["unset"]]
+    if not environment.get("container"):
+        venv = quote(home.path("venv"))
+        lines.append(f'export VIRTUAL_ENV={venv} PATH={venv}/bin:"$PATH"')
+        lines.append(
+            f'[ ! -d {venv}/shared ] || export LD_LIBRARY_PATH={venv}/shared"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+        )
+    os.makedirs(root, exist_ok=True)
+    return "\n".join([*lines, f"cd {quote(workdir(environment))}", ""])
+
+
+def _docker_run(container: Json, *options: str) -> list[str]:
+    mounts = [f"--volume={path}:{path}" for path in (home.HOME, *container["mounts"])]
+    access = ["--privileged", "--net=host", "--shm-size=16G", "--user=0:0"]
+    return [DOCKER, "run", "--rm", *access, *mounts, *options, "--entrypoint=bash", container["image"]]
+
+
+def prepare(folder: str, environment: Json, command: str, container_name: str) -> list[str]:
+    """Write the scripts into `folder`, and return the command line. It holds no variable and no secret."""
+    home.write_file(f"{folder}/env.sh", script(environment))
+    home.write_file(f"{folder}/run.sh", command + "\n")
+    run = ["bash", "-c", _RUN, f"{folder}/env.sh", f"{folder}/run.sh"]
+    if environment.get("container"):
+        return [*_docker_run(environment["container"], f"--name={container_name}"), "-c", _CONTAINER_INIT, "init", *run]
+    return run
+
+
+def write_entrance(folder: str, environment: Json, container_name: str) -> None:
+    """`exec` and `ssh` source this file with $command set, and $terminal if they have one."""
+    variables = quote(f"{folder}/env.sh")
+    if not environment.get("container"):
+        home.write_file(home.path("enter"), f". {variables}\n")
+        return
+    inside = f"""-c '. "$0"; eval "$1"' {variables} "$command\""""
+    *run, entrypoint, image = map(quote, _docker_run(environment["container"], "-i"))
+    home.write_file(
+        home.path("enter"),
+        f'[ "$({quote(DOCKER)} inspect -f {{{{.State.Running}}}} {container_name} 2>/dev/null)" != true ] ||\n'
+        f"  exec {quote(DOCKER)} exec -i ${{terminal:+-t}} {container_name} bash {inside}\n"
+        f"exec {' '.join(run)} ${{terminal:+-t}} {entrypoint} {image} {inside}\n",
+    )
+
+
+def docker(*arguments: str) -> None:
+    """For stopping a container, which may well be gone already."""
+    import subprocess
+    from contextlib import suppress
+
+    with suppress(OSError, subprocess.SubprocessError):
+        subprocess.run([DOCKER, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=60)
+
+
+def remove_container(name: str) -> None:
+    docker("kill", name)
+    docker("rm", "-f", name)

@@ -1,0 +1,75 @@
+"""Copies a running job's log, status and artifacts to the bucket as they appear."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import threading
+import time
+from contextlib import suppress
+from typing import Callable
+
+from .google import Google
+from .logs import Log
+from .wire import Json
+
+_INTERVAL = 2
+# An object is rewritten until it has this much, so that a slow log is few objects and a rewrite is cheap.
+_SEALED_BYTES = 64 << 10
+_LARGEST_BYTES = 4 << 20
+
+
+class Shipper:
+    def __init__(self, site: Json, prefix: str, folder: str) -> None:
+        self._google = Google(site, patience=10)
+        self._prefix = prefix
+        self._log = Log(folder)
+        self._artifacts = f"{folder}/artifacts"
+        self._start = self._shipped = 0
+        self._copied: dict[str, tuple[int, int]] = {}
+        self._ending = threading.Event()
+        self._final: Json = {}
+        # Apart, so that a large artifact does not hold back the log.
+        self._threads = [
+            threading.Thread(target=self._repeat, args=(ship,), daemon=True)
+            for ship in (self._ship_log, self._ship_artifacts)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self, status: Json, patience: float) -> None:
+        self._final = status
+        self._ending.set()
+        deadline = time.monotonic() + patience
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _repeat(self, ship: Callable[[bool], None]) -> None:
+        last = False
+        while not last:
+            last = self._ending.wait(_INTERVAL)
+            with suppress(OSError):
+                ship(last)
+
+    def _ship_log(self, last: bool) -> None:
+        while self._shipped < self._log.size():
+            start, data = self._log.read(self._start, _LARGEST_BYTES)
+            self._google.upload(f"{self._prefix}/log.{start:015}", data)
+            self._shipped = start + len(data)
+            sealed = len(data) >= _SEALED_BYTES or self._shipped < self._log.size()
+            self._start = self._shipped if sealed else start
+        if last:
+            self._google.upload(f"{self._prefix}/status.json", json.dumps(self._final).encode())
+
+    def _ship_artifacts(self, last: bool) -> None:
+        for folder, _, names in os.walk(self._artifacts):
+            for path in (os.path.join(folder, name) for name in names):
+                with suppress(FileNotFoundError, PermissionError):
+                    facts = os.stat(path)
+                    stamp = (facts.st_size, facts.st_mtime_ns)
+                    at_rest = last or time.time() - facts.st_mtime > _INTERVAL
+                    if stat.S_ISREG(facts.st_mode) and at_rest and self._copied.get(path) != stamp:
+                        with open(path, "rb") as file:
+                            self._google.upload(f"{self._prefix}/artifacts{path[len(self._artifacts) :]}", file)
+                        self._copied[path] = stamp

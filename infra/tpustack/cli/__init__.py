@@ -1,0 +1,52 @@
+"""Entry point: the `tpustack` command. Each command imports what it needs when it runs, to start quickly."""
+
+import gc
+import os
+import sys
+
+import typer
+
+from tpustack.cli import check, exec, logs, orphans, rehearse, run, ssh, status, stop, transfer, watch
+from tpustack.errors import TpustackError
+
+app = typer.Typer(
+    help="Train on Google Cloud TPUs. `pulumi up` and `pulumi destroy` buy and free the slice; these do the rest.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    check.check,
+    rehearse.rehearse,
+    run.run,
+    stop.stop,
+    status.status,
+    logs.logs,
+    exec.exec_,
+    ssh.ssh,
+    transfer.push,
+    transfer.fetch,
+    watch.watch,
+    orphans.orphans,
+):
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # the default spends a tenth of a short command on collecting during imports
+    code = 0
+    try:
+        app()
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
+    except TpustackError as error:
+        from tpustack.cli.output import complain
+
+        complain("error", str(error))
+        code = 1
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)  # an orderly exit would wait for a thread per worker

@@ -1,0 +1,89 @@
+"""tpustack check"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpustack.cli.options import StackOption
+from tpustack.errors import TpustackError
+
+if TYPE_CHECKING:
+    from tpustack.plan import Plan
+
+
+def check(
+    stack: StackOption = None,
+    resolve: Annotated[
+        bool, typer.Option("--resolve", help="Also resolve the requirements for a real worker.")
+    ] = False,
+) -> None:
+    """Validate a stack offline, and show its hardware, versions and cost. With no stack selected, all of them."""
+    from tpustack.cli.output import complain
+    from tpustack.config.stack_file import stack_names
+    from tpustack.engine.workspace import selected_stack
+    from tpustack.files import project_root
+
+    root = project_root()
+    chosen = stack or selected_stack(root)
+    names = [chosen.rpartition("/")[2]] if chosen else stack_names(root)
+    if not names:
+        raise TpustackError("There is no stack file under stacks/. Make one: tpustack init")
+    failed = False
+    for name in names:
+        try:
+            _check(root, name, resolve)
+        except TpustackError as error:
+            complain("error", str(error))
+            failed = True
+    raise typer.Exit(failed)
+
+
+def _check(root: Path, name: str, resolve: bool) -> None:
+    from tpustack.cli.output import table, terminal
+    from tpustack.config.stack_file import read_stack
+    from tpustack.plan import make_plan
+
+    plan = make_plan(root, read_stack(root, name))
+    rows = _describe(plan)
+    if resolve and plan.job and plan.tree:
+        from tpustack.hooks.resolving import resolve_for_worker
+
+        terminal.status(f"resolving the requirements of {plan.job.name}")
+        rows.append(["resolved", resolve_for_worker(plan.job, plan.tree, plan.stack.config.target == "gcp")])
+        terminal.clear()
+    print(f"Stack {name} is valid.\n{table([['', *row] for row in rows])}", flush=True)
+    for warning in plan.warnings():
+        terminal.warn(warning)
+
+
+def _describe(plan: "Plan") -> list[list[str]]:
+    from tpustack.hooks.frameworks import framework
+
+    stack, job = plan.stack, plan.job
+    tpu, hardware = stack.config.tpu, stack.config.tpu.hardware
+    shape = f"{hardware.chips} chips on {hardware.hosts} worker{'s' * (hardware.hosts > 1)}"
+    topology = tpu.topology or hardware.topology
+    rows = [
+        ["project", stack.project or "not set; before `pulumi up`, run: pulumi config set gcp:project PROJECT"],
+        [
+            "hardware",
+            f"{f'{tpu.slices} x ' * (tpu.slices > 1)}{tpu.accelerator}: {shape}{f', {topology}' * bool(topology)}",
+        ],
+        ["capacity", f"{tpu.capacity}, {tpu.create}, in {' or '.join(tpu.zone)}"],
+        ["runtime", tpu.runtime_version],
+        ["cost", "nothing; on Google Cloud " * (stack.config.target == "local") + plan.cost()],
+    ]
+    if stack.config.bucket and (stack.project or stack.config.bucket.name):
+        rows.append(["bucket", f"gs://{plan.bucket}"])
+    if job and plan.tree:
+        size = sum(entry[2] for entry in plan.tree.files.values())
+        rows.append(["job", f"{job.name}: {len(plan.tree.files)} files, {size / 1e3:,.0f} kB"])
+        if job.container:
+            rows.append(["container", job.container.image or f"built from {job.container.dockerfile}"])
+        else:
+            pins = (
+                framework(job.framework).requirements(job.version, stack.config.target == "gcp") if job.install else []
+            )
+            rows.append(["versions", ", ".join([f"Python {job.python}", *(pin for pin in pins if pin[0] != "-")])])
+    return rows

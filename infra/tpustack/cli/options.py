@@ -1,0 +1,58 @@
+"""Options that several commands share."""
+
+import re
+import shlex
+from typing import Annotated
+
+import typer
+
+from tpustack.errors import TpustackError
+
+
+def _stack_names(incomplete: str) -> list[str]:
+    from tpustack.config.stack_file import stack_names
+    from tpustack.files import project_root
+
+    try:
+        return [name for name in stack_names(project_root()) if name.startswith(incomplete)]
+    except TpustackError:
+        return []
+
+
+StackOption = Annotated[
+    str | None,
+    typer.Option(
+        "--stack", "-s", metavar="STACK", help="Pulumi's selected stack by default.", autocompletion=_stack_names
+    ),
+]
+WorkerOption = Annotated[
+    str | None, typer.Option("--worker", "-w", metavar="LIST", help="Such as 0,2-5. All by default.")
+]
+
+
+def parse_workers(text: str | None, count: int) -> list[int]:
+    if text in (None, "all"):
+        return list(range(count))
+    chosen: set[int] = set()
+    for part in str(text).split(","):
+        span = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise TpustackError(f"--worker {text}: the workers are 0 to {count - 1}. Write a list such as 0,2-5.")
+        chosen.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return sorted(chosen)
+
+
+def parse_duration(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    from tpustack.config import fields
+
+    try:
+        return fields.parse_duration(text)
+    except ValueError as error:
+        raise TpustackError(f"{flag}: {error}.") from None
+
+
+def shell_text(words: list[str]) -> str:
+    """One argument is a line of shell. Several are a program and its arguments, each kept as it is."""
+    return words[0] if len(words) == 1 else shlex.join(words)

@@ -1,0 +1,73 @@
+"""Output that is right in a terminal, in a pipe and with NO_COLOR. Results go to stdout, all else to stderr."""
+
+import os
+import shutil
+import sys
+import time
+from typing import TextIO
+
+from tpustack.cloud.pod import worker_ranges
+from tpustack.progress import Progress
+
+_COLOURS = {"error": 31, "warning": 33, "label": 36}
+_PIPED_STATUS_INTERVAL = 5
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, role: str, stream: TextIO) -> str:
+    return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if is_terminal(stream) and not os.environ.get("NO_COLOR") else text
+
+
+class Terminal(Progress):
+    """A status is one line that is redrawn, or in a pipe an occasional line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drawn = False
+        self._last = ("", time.monotonic())
+
+    def status(self, text: str) -> None:
+        if is_terminal(sys.stderr):
+            line = "".join(filter(str.isprintable, text))[: shutil.get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+            self._drawn = True
+        elif text != self._last[0] and time.monotonic() - self._last[1] > _PIPED_STATUS_INTERVAL:
+            self._last = (text, time.monotonic())
+            self.note(text)
+
+    def clear(self) -> None:
+        if self._drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._drawn = False
+
+    def note(self, text: str) -> None:
+        self.clear()
+        print(text, file=sys.stderr, flush=True)
+
+    def warn(self, text: str) -> None:
+        complain("warning", text)
+
+
+terminal = Terminal()
+
+
+def complain(level: str, text: str) -> None:
+    terminal.note(f"{paint(f'{level}:', level, sys.stderr)} {text}")
+
+
+def print_lines(workers: list[int], lines: list[bytes]) -> None:
+    if lines:
+        label = f"{paint(f'[{worker_ranges(workers)}]', 'label', sys.stdout)} ".encode()
+        terminal.clear()
+        sys.stdout.buffer.write(label + (b"\n" + label).join(lines) + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    )

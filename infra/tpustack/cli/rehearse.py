@@ -1,0 +1,25 @@
+"""tpustack rehearse"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tpustack.cli.options import StackOption, parse_duration
+
+
+def rehearse(
+    stack: StackOption = None,
+    workload: Annotated[Path | None, typer.Option(metavar="DIR", help="Instead of the stack's workload.")] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave it up, for commands with -s STACK-rehearsal.")] = False,
+    preempt: Annotated[
+        str | None, typer.Option(metavar="AFTER", help="Take the slice away once, such as after 30s.")
+    ] = None,
+    destroy: Annotated[bool, typer.Option("--destroy", help="Only tear down a kept rehearsal.")] = False,
+) -> None:
+    """Run a stack on this machine, for free: up, logs and destroy on a local twin. Exits as the job did."""
+    from tpustack.cli.twin import Twin
+
+    after = parse_duration("--preempt", preempt)
+    twin = Twin(stack)
+    raise typer.Exit(twin.destroy_kept() if destroy else twin.rehearse(workload, keep, after))

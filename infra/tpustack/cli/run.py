@@ -1,0 +1,88 @@
+"""tpustack run"""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpustack.cli.options import StackOption, shell_text
+from tpustack.errors import TpustackError
+
+if TYPE_CHECKING:
+    from tpustack.engine.workspace import Workspace
+    from tpustack.plan import Plan
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="Instead of the workload's `run`.")
+    ] = None,
+    stack: StackOption = None,
+    name: Annotated[str | None, typer.Option(metavar="JOB", help="The job's name, and so its output folder.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="K=V", help="Set a variable. Repeatable.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the job runs everywhere.")] = False,
+) -> None:
+    """Send what changed, restart the job on all workers and follow it. Exits as the job did; Ctrl-C detaches."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tpustack.cli.session import Session
+    from tpustack.engine.workspace import open_workspace
+
+    workspace = open_workspace(stack)
+    session = Session(workspace)
+    # Logging in is mostly waiting, so it goes on while the code is read. Nothing is sent before both have succeeded.
+    connecting = ThreadPoolExecutor(1).submit(session.pod)
+    plan = _plan(workspace, name, shell_text(command) if command else None, env or [])
+    secrets = read_secrets(workspace, plan)
+
+    from tpustack.cli.logs import follow_to_end
+    from tpustack.hooks.context import JobContext
+    from tpustack.hooks.launch import LaunchOptions, launch
+
+    assert plan.job and plan.tree
+    pod, workers = connecting.result()
+    cloud, repository = session.cloud, plan.repository(session.deployment.owner)
+    url = repository and cloud.repository_url(plan.stack.config.tpu.region, repository)
+    context = JobContext(pod, cloud, session.records(), plan.job, plan.tree, secrets, url)
+    context.inspect()
+    record = launch(context, LaunchOptions("run", plan.stack.config.job.stall_limit, plan.declared()))
+    try:
+        raise typer.Exit(0 if detach else follow_to_end(pod, workers, record.name, record.attempt))
+    except KeyboardInterrupt:
+        flag = f"-s {workspace.stack}"
+        pod.progress.note(
+            f"\nDetached; the job goes on. `tpustack logs {flag}` follows it, `tpustack stop {flag}` ends it."
+        )
+        raise typer.Exit(130) from None
+
+
+def _plan(workspace: "Workspace", name: str | None, command: str | None, assignments: list[str]) -> "Plan":
+    from tpustack.config.document import Document
+    from tpustack.config.stack import JobConfig
+    from tpustack.config.stack_file import read_stack
+    from tpustack.plan import make_plan, with_overrides
+
+    if wrong := [text for text in assignments if not re.match(r"[^=]+=", text)]:
+        raise TpustackError(f"--env {wrong[0]}: write NAME=VALUE.")
+    variables = dict(text.split("=", 1) for text in assignments)
+    Document("the command line", {"name": name, "env": variables}, key_prefix="--").parse(JobConfig)
+    plan = make_plan(workspace.root, read_stack(workspace.root, workspace.name), remember_hashes=True)
+    if not plan.job:
+        raise TpustackError(f"Stack {workspace.name} has no workload. Set tpustack:workload, or use `tpustack exec`.")
+    return with_overrides(plan, name, command, variables)
+
+
+def read_secrets(workspace: "Workspace", plan: "Plan") -> dict[str, str]:
+    import json
+
+    from tpustack.hooks.job import secret_values
+
+    names = plan.job.secrets if plan.job else []
+    configured = {}
+    if plan.stack.secrets.keys() & set(names):
+        configured = json.loads(workspace.pulumi("config", "get", "tpustack:secrets", "--stack", workspace.stack))
+    return secret_values(
+        names, {name: value if isinstance(value, str) else json.dumps(value) for name, value in configured.items()}
+    )

@@ -1,0 +1,73 @@
+"""tpustack push and tpustack fetch"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tpustack.cli.options import StackOption, WorkerOption
+from tpustack.errors import TpustackError
+
+
+@contextmanager
+def _meter(title: str) -> Iterator[Callable[[int, int | None], None]]:
+    from rich import console, progress
+
+    from tpustack.cli.output import is_terminal, terminal
+
+    terminal.clear()
+    columns = (title, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    with progress.Progress(*columns, console=console.Console(stderr=True), disable=not is_terminal(sys.stderr)) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda count, total: bar.update(task, advance=count, total=total)
+
+
+def push(
+    source: Annotated[Path, typer.Argument(exists=True, help="A file or folder.")],
+    folder: Annotated[str, typer.Argument(help="Where to put it, relative to the job's working folder.")] = ".",
+    stack: StackOption = None,
+    worker: WorkerOption = None,
+) -> None:
+    """Copy a file or folder into a folder on every worker."""
+    from tpustack.cli.output import terminal
+    from tpustack.cli.session import Session
+    from tpustack.cloud.pod import name_workers
+    from tpustack.engine.workspace import open_workspace
+    from tpustack.hooks import transfer
+    from tpustack.progress import Progress
+
+    session = Session(open_workspace(stack))
+    pod, chosen = session.pod(worker)
+    pod.progress = Progress()  # the bar has the line
+    with _meter("pushing") as meter:
+        transfer.push(pod, chosen, source, folder, session.records(), meter)
+    terminal.note(f"Pushed {source} to {name_workers([each.index for each in chosen])}.")
+
+
+def fetch(
+    path: Annotated[
+        str | None, typer.Argument(help="A path or pattern on the workers. The job's artifacts by default.")
+    ] = None,
+    destination: Annotated[Path, typer.Argument(help="Gets one folder per worker.")] = Path("fetched"),
+    stack: StackOption = None,
+    worker: WorkerOption = None,
+) -> None:
+    """Copy files from every worker that has them."""
+    from tpustack.cli.output import terminal
+    from tpustack.cli.session import Session
+    from tpustack.cloud.pod import name_workers
+    from tpustack.engine.workspace import open_workspace
+    from tpustack.hooks import transfer
+
+    pod, chosen = Session(open_workspace(stack)).pod(worker)
+    existed = destination.exists()
+    with _meter("fetching") as meter:
+        found = transfer.fetch(pod, chosen, path, destination, meter)
+    if not found:
+        raise TpustackError(f"No worker has {path or 'any artifacts'}. Look with: tpustack exec -- ls")
+    if not existed:
+        (destination / ".gitignore").write_text("*\n")  # or the next `run` might send it all back as code
+    terminal.note(f"Fetched from {name_workers(found)} into {destination}/worker-N.")

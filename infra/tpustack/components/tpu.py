@@ -1,0 +1,75 @@
+"""The slice, with the Sweep that guards it and, for `create: direct`, its TPU VM."""
+
+from typing import Any
+
+import pulumi
+import pulumi_gcp as gcp
+
+from tpustack.components.base import Component, Foundation
+from tpustack.components.identity import Identity
+from tpustack.files import digest_of
+from tpustack.slices.spec import SliceSpec, node_body
+
+
+class Tpu(Component):
+    def __init__(self, base: Foundation, identity: Identity) -> None:
+        super().__init__("Tpu", base)
+        config = base.config
+        retained = config.bucket and (config.bucket.retain or config.bucket.existing)
+        foundation = digest_of(sorted(base.declared), config.tpu.service_account)
+        # After every gcp resource: it is then deleted first, and no failing delete of theirs can shield the TPU.
+        sweep = self.ours(
+            "Sweep",
+            {
+                "zones": config.tpu.zone,
+                "foundation": foundation,
+                "kept": f"gs://{base.plan.bucket}" if retained else None,
+            },
+            ["foundation_changed"],
+            list(base.declared.values()),
+        )
+        spec = {
+            "owner": sweep.output("owner"),
+            "creator": base.claim.output("creator"),
+            "public_key": base.claim.output("public_key"),
+            "tpu": config.tpu.model_dump(mode="json", exclude_defaults=True),
+            "network": config.network.model_dump(mode="json", exclude_defaults=True),
+            "service_account": identity.email,
+            "policy": base.plan.policy.model_dump(),
+        }
+        node = [self._direct_node(spec, sweep)] if config.tpu.create == "direct" else []
+        more = {
+            "project": sweep.output("project"),
+            "known_zones": sweep.output("zones"),
+            "foundation_changed": sweep.output("foundation_changed"),
+            "private_key": base.claim.output("private_key"),
+        }
+        self.slice = self.ours("Slice", spec | more, ["pod", "status", "name", "zone"], [sweep, *node])
+        self.register_outputs({})
+
+    def _direct_node(self, spec: dict[str, Any], sweep: pulumi.Resource) -> pulumi.Resource:
+        base, tpu = self.base, self.base.config.tpu
+        # The owner from Claim, not Sweep: replacing Sweep must not leave this node's name unknown.
+        known = pulumi.Output.all(**spec | {"owner": base.owner}).apply(
+            lambda values: SliceSpec(stack=base.plan.stack.name, **values)
+        )
+        body = known.apply(lambda wanted: node_body(wanted, base.cloud, tpu.zone[0]))
+        # gcloud adds its own key to the metadata, and a new default runtime is no reason to replace a node.
+        ignored = ['metadata["ssh-keys"]', *([] if tpu.runtime else ["runtimeVersion"])]
+        return self.google(
+            gcp.tpu.V2Vm,
+            "node",
+            {"depends_on": [sweep], "delete_before_replace": True, "ignore_changes": ignored},
+            name=base.named(lambda names: names.node(tpu.name)),
+            zone=tpu.zone[0],
+            runtime_version=tpu.runtime_version,
+            accelerator_type=None if tpu.topology else tpu.accelerator,
+            accelerator_config=body["acceleratorConfig"] if tpu.topology else None,
+            scheduling_config={"reserved": True} if tpu.capacity == "reserved" else None,
+            service_account={"email": spec["service_account"]} if spec["service_account"] else None,
+            data_disks=body["dataDisks"] if tpu.data_disks else None,
+            network_config=body["networkConfig"],
+            labels=body["labels"],
+            tags=body["tags"],
+            metadata=body["metadata"],
+        )

@@ -1,0 +1,39 @@
+"""The image, the set-up and the job."""
+
+from typing import Any
+
+import pulumi
+
+from tpustack.components.base import Component, Foundation, Ours
+from tpustack.components.registry import Registry
+from tpustack.hooks import frozen
+
+
+class Training(Component):
+    def __init__(self, base: Foundation, slice_: Ours, registry: Registry, launcher: str) -> None:
+        super().__init__("Training", base)
+        plan, job = base.plan, base.plan.job
+        inputs: dict[str, Any] = {}
+        if job:
+            code = frozen.location(plan.stack.name, job.code)
+            inputs = {"job": job.model_dump(exclude_defaults=True), "code": code, "repository": registry.url}
+            if job.build:
+                inputs["image"] = self.ours("Image", inputs, ["image"], [*base.services, *registry.made]).output(
+                    "image"
+                )
+            if secrets := {name: value for name, value in plan.stack.secrets.items() if name in job.secrets}:
+                inputs["secrets"] = pulumi.Output.secret(secrets)
+        inputs |= {"pod": slice_.output("pod"), "private_key": base.claim.output("private_key")}
+        setup = self.ours("Setup", inputs | {"policy": plan.policy.model_dump()}, [], [slice_])
+        self.state: dict[str, pulumi.Output[Any]] | None = None
+        if job:
+            config = base.config.job
+            how = {
+                "wait": config.wait,
+                "stall_limit": config.stall_limit,
+                "launcher": launcher,
+                "declared": plan.declared(),
+            }
+            running = self.ours("Job", inputs | how, ["name", "attempt", "status"], [setup])
+            self.state = {key: running.output(key) for key in ("name", "attempt", "status")}
+        self.register_outputs({})

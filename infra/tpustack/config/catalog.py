@@ -1,0 +1,143 @@
+"""Accelerator types: their shape, runtime, zones and price. docs/config.md names the sources."""
+
+import csv
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+PRICE_SOURCE = "an estimate from skypilot-catalog 006059e; spot prices move"
+
+
+@dataclass(frozen=True)
+class Generation:
+    api_type: str
+    runtime: str
+    zones: str
+    # USD per chip-hour, on demand and spot, by region. The first entry serves for unlisted regions.
+    prices: dict[str, tuple[float, float]]
+    flex_start_zones: str = ""
+    cores_in_name: int = 2
+    multislice: bool = True
+
+
+_BASE = "tpu-ubuntu2204-base"
+GENERATIONS = {
+    "v2": Generation(
+        "V2",
+        _BASE,
+        "us-central1-a us-central1-b us-central1-c europe-west4-a asia-east1-c",
+        {"us-central1": (1.50, 0.38)},
+        multislice=False,
+    ),
+    "v3": Generation(
+        "V3", _BASE, "europe-west4-a us-central1-a us-central1-b", {"europe-west4": (2.00, 0.66)}, multislice=False
+    ),
+    "v4": Generation("V4", _BASE, "us-central2-b", {"us-central2": (3.22, 0.92)}),
+    "v5litepod": Generation(
+        "V5LITE_POD",
+        "v2-alpha-tpuv5-lite",
+        "us-west4-a us-central1-a us-south1-a us-west1-c europe-west4-b",
+        {
+            "us-west4": (1.20, 0.48),
+            "us-central1": (1.20, 0.24),
+            "us-west1": (1.20, 0.24),
+            "us-south1": (1.416, 0.57),
+            "europe-west4": (1.56, 0.44),
+        },
+        flex_start_zones="us-west4-a",
+        cores_in_name=1,
+    ),
+    "v5p": Generation(
+        "V5P",
+        "v2-alpha-tpuv5",
+        "us-east5-a us-central1-a europe-west4-b",
+        {"us-east5": (4.20, 1.68), "us-central1": (4.20, 0.84), "europe-west4": (4.25, 1.35)},
+        flex_start_zones="us-east5-a",
+    ),
+    "v6e": Generation(
+        "V6E",
+        "v2-alpha-tpuv6e",
+        "us-east5-a us-east5-b us-central1-b us-east1-d us-south1-ai1b europe-west4-a asia-northeast1-b "
+        "southamerica-west1-a",
+        {
+            "us-east5": (2.70, 1.215),
+            "us-east1": (2.70, 0.54),
+            "us-central1": (2.70, 0.54),
+            "europe-west4": (2.97, 1.04),
+            "asia-northeast1": (3.24, 0.94),
+        },
+        flex_start_zones="asia-northeast1-b us-east5-a us-south1-ai1b",
+        cores_in_name=1,
+    ),
+}
+_SINGLE_HOST_PRICES = {"v2-8": (1.125, 0.34), "v3-8": (2.00, 0.51)}
+_OTHER_RUNTIMES = {"v2-tpuv5-litepod": "v5litepod", "v6e-ubuntu-2404": "v6e"}
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    family: str
+    chips: int
+    hosts: int
+    jax_devices: int
+    topology: str
+    listed: bool = True
+
+    @property
+    def generation(self) -> Generation | None:
+        return GENERATIONS.get(self.family)
+
+    def hourly_cost(self, zone: str, spot: bool) -> float | None:
+        if not self.generation:
+            return None
+        prices = self.generation.prices
+        per_chip = _SINGLE_HOST_PRICES.get(self.name) or prices.get(region_of(zone)) or next(iter(prices.values()))
+        return self.chips * per_chip[spot]
+
+
+@cache
+def accelerators() -> dict[str, Accelerator]:
+    with Path(__file__).with_name("accelerators.csv").open() as file:
+        return {
+            row["type"]: Accelerator(
+                row["type"],
+                row["generation"],
+                int(row["chips"]),
+                int(row["hosts"]),
+                int(row["jax_devices"]),
+                row["default_topology"],
+            )
+            for row in csv.DictReader(file)
+        }
+
+
+def accelerator(name: str) -> Accelerator:
+    """The catalog's entry, or a guess from the name: Google's list is the authority, not ours."""
+    if listed := accelerators().get(name):
+        return listed
+    family, size = name.split("-")
+    chips = max(1, int(size) // (GENERATIONS[family].cores_in_name if family in GENERATIONS else 1))
+    return Accelerator(name, family, chips, max(1, chips // 4), chips, "", listed=False)
+
+
+def canonical_accelerator(text: str) -> str:
+    name = re.sub(r"^v5e-", "v5litepod-", text.strip().lower())
+    if name.startswith("tpu7"):
+        raise ValueError(f"the Cloud TPU API does not offer {text}. Use v6e or an earlier generation")
+    if not re.fullmatch(r"v\d[a-z]*-[1-9]\d{0,4}", name):
+        nearest = difflib.get_close_matches(name, accelerators(), 1) or ["v5litepod-16"]
+        raise ValueError(f"{text!r} is not an accelerator type. Write generation-size, such as {nearest[0]}")
+    return name
+
+
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]
+
+
+def runtime_families(runtime: str) -> set[str]:
+    """The generations that a runtime image is known to drive; empty for an image that we do not know."""
+    families = {family for family, generation in GENERATIONS.items() if generation.runtime == runtime}
+    return families or ({_OTHER_RUNTIMES[runtime]} if runtime in _OTHER_RUNTIMES else set())

@@ -1,0 +1,100 @@
+"""The base of every model that users write, and the value types that they share."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    WithJsonSchema,
+    model_validator,
+)
+
+from tpustack.config.document import InvalidKeyError, suggestion
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+class Section(BaseModel):
+    """Refuses unknown keys, naming the nearest right one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn a shorthand into the mapping that it stands for."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        value = {} if value in (None, "") else cls.expand(value)
+        if not isinstance(value, dict):
+            return value
+        for key in value:
+            if key not in cls.model_fields:
+                raise InvalidKeyError(key, f"unknown key. {suggestion(key, cls.model_fields)}")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+def matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r} is not valid. Use {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+def parse_duration(text: object) -> float:
+    compact = re.sub(r"\s", "", str(text).lower())
+    part = r"(\d+(?:\.\d+)?)([dhms])"
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, compact))
+    if not re.fullmatch(f"(?:{part})+", compact) or not 0 < seconds < 1e9:
+        raise ValueError(f"{text!r} is not a duration. Write it with units, such as 45s, 90m, 1h30m or 2d")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    """At most two units, such as 1h30m."""
+    rest, parts = round(seconds), []
+    for unit, size in _UNITS.items():
+        count, rest = divmod(rest, size)
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts[:2]) or "0s"
+
+
+def _variable_value(value: object) -> object:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("a variable cannot hold a NUL character")
+    if isinstance(value, list | dict):
+        raise ValueError("a variable holds one value. Put it in quotes")
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+def _not_ours(name: str) -> str:
+    if name.startswith("TPUSTACK_"):
+        raise ValueError("names that start with TPUSTACK_ are set by tpustack. Choose another")
+    return name
+
+
+one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
+
+Duration = Annotated[
+    float,
+    BeforeValidator(parse_duration),
+    PlainSerializer(lambda seconds: f"{seconds:.3f}s"),
+    WithJsonSchema({"type": "string", "title": "duration", "examples": ["90m", "1h30m", "2d"]}),
+]
+Text = Annotated[str, BeforeValidator(_variable_value), _ANY_SCALAR]
+VariableName = Annotated[
+    str, matching(r"[A-Za-z_]\w*", "letters, digits and _, not starting with a digit"), AfterValidator(_not_ours)
+]
+Variables = dict[VariableName, Text | None]
+JobName = Annotated[str, matching(r"[A-Za-z0-9][\w.-]{0,62}", "up to 63 letters, digits, dots, hyphens and _")]

@@ -1,0 +1,48 @@
+"""The names and labels of what a stack makes. Stored state depends on them, so they never change."""
+
+import re
+from dataclasses import dataclass
+
+from tpustack.files import digest_of
+
+OWNER_LABEL = "tpustack-owner"
+STACK_LABEL = "tpustack-stack"
+CREATOR_LABEL = "tpustack-creator"
+HARDWARE_LABEL = "tpustack-hardware"
+
+
+def slug(text: str, limit: int = 63) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:limit].strip("-")
+
+
+def default_bucket(project: str, stack: str) -> str:
+    # Storage refuses names that contain "google" or start with "goog".
+    name = slug(f"{project}-tpustack-{stack}", 200).replace("goog", "g")
+    return name if len(name) <= 63 else f"{name[:56]}-{digest_of(name)[:6]}"
+
+
+@dataclass(frozen=True)
+class Names:
+    """Each ends in part of the owner id, so that two people's stacks of one name never meet."""
+
+    stack: str
+    owner: str
+
+    def _owned(self, stem: str, limit: int) -> str:
+        return f"{slug(stem, limit - 7)}-{self.owner[:6]}"
+
+    def node(self, chosen: str | None) -> str:
+        return self._owned(chosen or f"tpu-{self.stack}", 56)  # leaves room for a slice's number
+
+    @property
+    def tag(self) -> str:
+        """The network tag, and the stem of the firewall rules, router and repository."""
+        return self._owned(f"tpustack-{self.stack}", 50)
+
+    @property
+    def account(self) -> str:
+        return self._owned(f"tpu-{self.stack}", 30)
+
+    @property
+    def release_role(self) -> str:
+        return f"tpustack_release_{self.owner}"

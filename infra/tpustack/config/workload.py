@@ -1,0 +1,105 @@
+"""workload.yaml: what to install and run. It knows nothing of the hardware."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tpustack.config.document import Document, InvalidKeyError, load_document
+from tpustack.config.fields import Section, Text, VariableName, Variables, lowered, matching, one_or_many
+
+
+def _git_url(url: str) -> str:
+    if url.startswith("-") or (url.startswith("http") and "@" in url.split("/")[2:3][0]):
+        raise ValueError("use a plain git URL. For a private repository, name a secret in `token`")
+    return url
+
+
+class Source(Section):
+    git: Annotated[str, matching(r"\w[\w+.-]*(://|@).+|/.+", "a git URL"), AfterValidator(_git_url)]
+    """The repository's URL."""
+    commit: Annotated[str, lowered, matching(r"[0-9a-f]{40}", "the full commit id, so that all workers get the same")]
+    """The full commit id."""
+    token: VariableName | None = None
+    """For a private repository over HTTPS: the name of the secret that holds the access token."""
+    submodules: bool = False
+    """Also fetch its submodules."""
+
+
+class Container(Section):
+    image: Annotated[str, matching(r"[a-zA-Z0-9][\w.:/@-]*", "an image reference")] | None = None
+    """An image to pull. It needs bash."""
+    dockerfile: str | None = None
+    """A Dockerfile to build for linux/amd64, with the code folder as its context."""
+    mounts: Annotated[list[Annotated[str, matching(r"/[^:,]+", "an absolute path")]], one_or_many] = []
+    """Folders of the worker, such as a data disk's, to show at the same path inside."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"dockerfile" if "Dockerfile" in value else "image": value}
+        return value
+
+    @model_validator(mode="after")
+    def _one_of(self) -> Self:
+        if bool(self.image) == bool(self.dockerfile):
+            raise ValueError("set either `image` or `dockerfile`")
+        return self
+
+
+class Workload(Section):
+    framework: Annotated[str, lowered, matching(r"[\w-]+( *== *\d+(\.\d+){1,2})?", "NAME or NAME==VERSION")]
+    """`jax`, `torch-xla` or `none`, optionally with a version: `jax==0.10.2`."""
+    run: Annotated[Text, Field(min_length=1)]
+    """The command that every worker runs, under `bash -eo pipefail`."""
+    code: str = "."
+    """The folder to sync, relative to this file."""
+    python: Annotated[str, matching(r"3\.\d+(\.\d+)?", "a version such as 3.12")] | None = None
+    """The Python version: 3.12, or the newest below that which the framework supports."""
+    apt: Annotated[list[Annotated[str, matching(r"[a-z0-9][\w.+:=~-]+", "one package name")]], one_or_many] = []
+    """System packages."""
+    source: Source | None = None
+    """A git repository that the workers fetch. Set-up and the job then start in it."""
+    requirements: list[str] | str = []
+    """Lines of a requirements file, or the name of such a file or a pyproject.toml. A uv.lock beside that is obeyed."""
+    install: bool = True
+    """With `false`, installing the framework is left to `setup`."""
+    setup: Text | None = None
+    """Commands that finish the environment. They run again when they, or a step before them, change."""
+    container: Container | None = None
+    """Run in a container, instead of `python`, `apt`, `requirements` and `setup`."""
+    workdir: str | None = None
+    """Where `run` starts, relative to the source if there is one, else to the code."""
+    env: Variables = {}
+    """Variables for set-up and the job. `null` unsets one."""
+    secrets: Annotated[list[VariableName], one_or_many] = []
+    """Names of secrets, taken from `tpustack:secrets` or else from your environment."""
+    rehearsal: dict[str, Any] = {}
+    """Keys that replace those above in a rehearsal. `env` is merged, and `null` removes a key."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for key in ("python", "apt", "requirements", "setup"):
+            if self.container and getattr(self, key):
+                raise InvalidKeyError(key, "a container brings its own environment. Move this into the image")
+        if self.source and self.source.token and self.source.token not in self.secrets:
+            raise InvalidKeyError("source.token", f"add {self.source.token} to `secrets`")
+        return self
+
+
+def load_workload(folder: Path, root: Path, rehearsed: bool) -> tuple[Workload, Document]:
+    """Both forms are validated, so that a mistake shows whichever target runs first."""
+    path = folder / "workload.yaml"
+    document = load_document(
+        path, os.path.relpath(path) if not path.is_relative_to(root) else str(path.relative_to(root))
+    )
+    real = document.parse(Workload)
+    overrides = dict(real.rehearsal)
+    if isinstance(overrides.get("env"), dict):
+        overrides["env"] = real.env | overrides["env"]
+    lines = {path[1:]: line for path, line in document.lines.items() if path[:1] == ("rehearsal",)}
+    scaled = replace(document, data=document.data | overrides, lines=document.lines | lines)
+    rehearsal = scaled.parse(Workload)
+    return (rehearsal, scaled) if rehearsed else (real, document)

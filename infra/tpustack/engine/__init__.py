@@ -1,0 +1,1 @@
+"""Drives the Pulumi CLI: finds it, reads and caches state, and recovers."""

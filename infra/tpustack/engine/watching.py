@@ -1,0 +1,51 @@
+"""What `watch` does next, decided from what it sees. No calls are made here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tpustack.cloud.records import JobRecord, Release
+from tpustack.config.stack import JobConfig
+
+
+@dataclass(frozen=True)
+class Sighting:
+    digest: str  # of the last snapshot's job
+    config: JobConfig
+    record: JobRecord | None
+    release: Release | None
+    nodes: list[str] | None  # the ids of the slice's nodes; None unless it is ready
+    since_record: float  # seconds since the record was written
+    notice_patience: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Literal["wait", "recover", "succeed", "give up"]
+    why: str
+
+
+def decide(seen: Sighting) -> Decision:
+    record = seen.record if seen.record and seen.record.digest == seen.digest else None
+    if record and record.status == "succeeded":
+        return Decision("succeed", record.describe())
+    if seen.release and seen.release.digest == seen.digest:
+        return Decision("give up", f"The slice released itself ({seen.release.reason}) and is not bought again.")
+    if not record:
+        # A launch stores its snapshot just before it starts; one that never starts is finished by us.
+        return Decision("recover", "The last launch did not start.")
+    if record.status == "stopped":
+        return Decision("succeed", f"{record.describe()} A stopped job is left alone.")
+    if record.status == "failed":
+        if record.failures >= seen.config.retries:
+            return Decision("give up", f"{record.describe()} No retry is left (job.retries: {seen.config.retries}).")
+        return Decision("recover", f"{record.describe()} Retry {record.failures + 1} of {seen.config.retries}.")
+    if seen.nodes == record.nodes:
+        if record.status in ("running", "replaced"):
+            return Decision("wait", record.describe())
+        if record.status == "preempted" and seen.since_record < seen.notice_patience:
+            return Decision("wait", f"{record.describe()} Waiting for the slice to go.")
+    budget = seen.config.preemption_retries
+    what = record.describe() if seen.nodes == record.nodes else "The slice was lost."
+    if record.preemptions >= budget:
+        return Decision("give up", f"{what} No retry is left (job.preemption_retries: {budget}).")
+    return Decision("recover", f"{what} Recovery {record.preemptions + 1} of at most {budget}.")

@@ -1,0 +1,1 @@
+"""What is done to workers over SSH: connect, sync, set up, launch and follow."""

@@ -1,0 +1,113 @@
+"""Turns many workers' output into one stream, in which a line that several printed appears once."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+_LONGEST_LINE = 1 << 16
+_MOST_HELD_BYTES = 1 << 20
+
+Sink = Callable[[list[int], list[bytes]], None]  # workers, and lines that each of them printed
+
+
+class LineMerger:
+    """Holds a line for up to `window` seconds in case the others print it too. Each worker's order is kept."""
+
+    def __init__(self, workers: list[int], sink: Sink, window: float = 0.5) -> None:
+        self._sink = sink
+        self._window = window
+        self._queues: dict[int, deque[tuple[bytes, float]]] = {worker: deque() for worker in workers}
+        self._partial = dict.fromkeys(workers, b"")
+        self._offsets = dict.fromkeys(workers, -1)
+        self._open = set(workers)
+        self._held: Counter[bytes] = Counter()
+        self._held_bytes = 0
+        self._lock = threading.Lock()
+
+    def offset(self, worker: int, default: int) -> int:
+        """Where the worker's next bytes start."""
+        return self._offsets[worker] if self._offsets[worker] >= 0 else default
+
+    def feed(self, worker: int, data: bytes, offset: int | None = None) -> None:
+        with self._lock:
+            if offset is not None:
+                data = self._aligned(worker, data, offset)
+            *lines, rest = (self._partial[worker] + data).split(b"\n")
+            if b"\r" in rest[:-1] or len(rest) > _LONGEST_LINE:  # a progress bar that redraws, or no line at all
+                shown, _, rest = rest.rpartition(b"\r") if b"\r" in rest[:-1] else (rest, b"", b"")
+                lines.append(shown)
+            self._partial[worker] = rest
+            self._hold(worker, [line.rstrip(b"\r").rpartition(b"\r")[2] if b"\r" in line else line for line in lines])
+            if self._held_bytes > _MOST_HELD_BYTES:
+                self._release(float("inf"))
+
+    def _aligned(self, worker: int, data: bytes, offset: int) -> bytes:
+        expected = max(0, self._offsets[worker])
+        self._offsets[worker] = max(expected, offset + len(data))
+        if offset > expected:
+            return (
+                b"\n" * bool(self._partial[worker])
+                + b"(%d bytes of output are left out)\n" % (offset - expected)
+                + data
+            )
+        return data[expected - offset :]
+
+    def _hold(self, worker: int, lines: list[bytes]) -> None:
+        if len(self._queues) == 1:
+            self._sink([worker], lines)
+            return
+        now = time.monotonic()
+        self._queues[worker].extend((line, now) for line in lines)
+        self._held.update(lines)
+        self._held_bytes += sum(map(len, lines)) + 100 * len(lines)
+
+    def end(self, worker: int) -> None:
+        with self._lock:
+            self._hold(worker, [self._partial[worker]] if self._partial[worker] else [])
+            self._partial[worker] = b""
+            self._open.discard(worker)
+
+    def tick(self) -> None:
+        with self._lock:
+            self._release(time.monotonic() - self._window)
+
+    def close(self) -> None:
+        for worker in list(self._open):
+            self.end(worker)
+        self.tick()
+
+    def _release(self, before: float) -> None:
+        """Emit lines that no worker can still join: all have spoken or ended, or they arrived `before`."""
+        batch: list[bytes] = []
+        speakers: list[int] = []
+        while True:
+            heads: dict[bytes, list[int]] = {}
+            for worker, queue in self._queues.items():
+                if queue:
+                    heads.setdefault(queue[0][0], []).append(worker)
+            if not heads:
+                break
+            oldest = min(self._queues[workers[0]][0][1] for workers in heads.values())
+            # A line that also waits deeper in some queue is kept back, so that the two can meet.
+            line = min(
+                heads, key=lambda line: (self._held[line] > len(heads[line]), self._queues[heads[line][0]][0][1])
+            )
+            if oldest > before and not self._open <= set(heads[line]):
+                break
+            if heads[line] != speakers and batch:
+                self._sink(speakers, batch)
+                batch = []
+            speakers = heads[line]
+            batch.append(line)
+            self._drop(line, speakers)
+        if batch:
+            self._sink(speakers, batch)
+
+    def _drop(self, line: bytes, workers: list[int]) -> None:
+        for worker in workers:
+            self._queues[worker].popleft()
+        self._held_bytes -= (len(line) + 100) * len(workers)
+        self._held[line] -= len(workers)
+        if not self._held[line]:
+            del self._held[line]

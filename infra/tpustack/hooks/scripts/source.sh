@@ -1,0 +1,16 @@
+# Arguments: URL, commit, the name of the variable with the token or nothing, and "true" for submodules.
+export GIT_TERMINAL_PROMPT=0
+git=(git)
+if [ -n "$3" ]; then
+  # The token stays in the environment, and is offered to this host alone.
+  export TPUSTACK_GIT_TOKEN=${!3}
+  helper='!f() { echo username=x-access-token; echo "password=$TPUSTACK_GIT_TOKEN"; }; f'
+  git+=(-c credential.helper= -c "credential.$(cut -d/ -f1-3 <<<"$1").helper=$helper")
+fi
+git init -q .
+git remote remove origin 2>/dev/null || true
+git remote add origin "$1"
+fetch() { "${git[@]}" fetch -q --depth 1 origin "$1" || "${git[@]}" fetch -q --tags origin; }
+git cat-file -e "$2^{commit}" 2>/dev/null || retry 3 fetch "$2"
+git checkout -q --force --detach "$2"
+[ "$4" != true ] || retry 3 "${git[@]}" submodule update -q --init --recursive --depth 1

@@ -1,0 +1,140 @@
+"""Entry point: the Pulumi program, and the component for programs of the user's own."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi.runtime import config as engine_config
+
+from tpustack import targets
+from tpustack.cloud.records import Records
+from tpustack.components.base import Foundation
+from tpustack.components.identity import Identity
+from tpustack.components.network import Network
+from tpustack.components.registry import Registry
+from tpustack.components.storage import Storage
+from tpustack.components.tpu import Tpu
+from tpustack.components.training import Training
+from tpustack.config.document import Document
+from tpustack.config.stack import StackConfig
+from tpustack.config.stack_file import Stack, engine_secrets, stack_from_engine
+from tpustack.errors import TpustackError
+from tpustack.files import project_root
+from tpustack.hooks import frozen
+from tpustack.hooks.image import find_engine
+from tpustack.hooks.job import secret_values
+from tpustack.hooks.snapshots import RECOVERY_VARIABLE, Snapshots
+from tpustack.plan import Plan, make_plan
+from tpustack.provider.lifecycle import Place
+
+_ALREADY_REPORTED = 32  # the exit status for which the language host adds no message of its own
+
+
+class TpuStack(pulumi.ComponentResource):
+    """A TPU slice with its bucket, registry, network and job. Declare at most one in a stack.
+
+    `config` has the keys of a stack file without their prefix; by default the stack's own are used. `secrets` holds
+    values for the names that the workload lists. `outputs` has `workers`, `tpu`, `bucket`, `registry` and `job`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: StackConfig | Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        recovery = os.environ.get(RECOVERY_VARIABLE)
+        plan = _recovery_plan(recovery) if recovery else _plan(config)
+        plan = replace(plan, stack=replace(plan.stack, secrets=plan.stack.secrets | dict(secrets or {})))
+        stack = plan.stack
+        cloud = targets.connect(stack.config.target, stack.required_project(), stack.impersonate)
+        if plan.job:
+            secret_values(plan.job.secrets, stack.secrets)
+            if plan.job.build and not recovery:
+                find_engine(cloud)
+        super().__init__("tpustack:index:TpuStack", name, None, opts)
+        for warning in plan.warnings():
+            pulumi.warn(warning, self)
+        if pulumi.runtime.is_dry_run():
+            pulumi.info(
+                f"{'On Google Cloud this would cost' if stack.config.target == 'local' else 'Cost:'} {plan.cost()}.",
+                self,
+            )
+        base = Foundation(name, plan, cloud, self)
+        identity = Identity(base)
+        storage, registry = Storage(base, identity), Registry(base, identity)
+        Network(base)
+        slice_ = Tpu(base, identity).slice
+        training = Training(base, slice_, registry, "watch" if recovery else "up")
+        self.outputs: dict[str, Any] = {
+            "tpu": {key: slice_.output(key) for key in ("name", "zone", "status")},
+            "workers": slice_.output("pod").apply(_addresses),
+            "bucket": storage.url,
+            "registry": registry.url,
+            "job": training.state,
+        }
+        self.register_outputs({})
+
+
+def _addresses(pod: dict[str, Any] | None) -> list[dict[str, Any]]:
+    keys = ("index", "slice", "internal", "external")
+    return [{key: worker.get(key) for key in keys} for worker in (pod or {}).get("workers", [])]
+
+
+def _engine_values() -> dict[str, str]:
+    return {**engine_config.get_config_env(), **engine_config.CONFIG.get()}
+
+
+def _plan(config: StackConfig | Mapping[str, Any] | None) -> Plan:
+    root, name, values = project_root(), pulumi.get_stack(), _engine_values()
+    if config is not None:
+        given = Document("TpuStack's config", config).parse(StackConfig).model_dump(mode="json", exclude_defaults=True)
+        values = {key: text for key, text in values.items() if key.startswith("gcp:") or key == "tpustack:secrets"}
+        values |= {
+            f"tpustack:{key}": item if isinstance(item, str) else json.dumps(item) for key, item in given.items()
+        }
+    plan = make_plan(root, stack_from_engine(root, name, values))
+    if plan.job and plan.tree and not pulumi.runtime.is_dry_run():
+        frozen.freeze(root / frozen.location(name, plan.job.code), partial(frozen.copy_of, plan.tree))
+    return plan
+
+
+def _recovery_plan(where: str) -> Plan:
+    """For `watch`: the stack and job as they were last launched, whatever the working tree holds now."""
+    place = Place.model_validate_json(where)
+    assert place.bucket
+    cloud = targets.connect(place.target, place.project, place.impersonate)
+    snapshots = Snapshots(Records(cloud, place.bucket, place.stack, place.owner))
+    snapshot = snapshots.last()
+    if not snapshot:
+        raise TpustackError("The bucket holds no snapshot of a launch. Run `pulumi up`.")
+    document = Document("the last snapshot", snapshot.stack["config"])
+    stack = Stack(
+        place.stack, document.parse(StackConfig), document, snapshot.stack["gcp"], engine_secrets(_engine_values())
+    )
+    copy: Path = project_root() / frozen.location(place.stack, snapshot.job.code)
+    frozen.freeze(copy, partial(snapshots.restore_code, snapshot.job.code))
+    return Plan(stack, snapshot.job, frozen.thaw(copy))
+
+
+def main() -> None:
+    """Declare the selected stack from its config, and export its outputs."""
+    signal.signal(signal.SIGINT, lambda *_: os._exit(_ALREADY_REPORTED))  # the plugin says what Ctrl-C left behind
+    gc.disable()  # pulumi-gcp defines thousands of classes, and the collector would walk them again and again
+    try:
+        stack = TpuStack("main")
+    except TpustackError as error:
+        pulumi.error(str(error))
+        sys.exit(_ALREADY_REPORTED)
+    for name, value in stack.outputs.items():
+        if value is not None:
+            pulumi.export(name, value)

@@ -1,0 +1,37 @@
+"""Image: builds and pushes the workload's Dockerfile while the slice is queued."""
+
+from tpustack.errors import TpustackError
+from tpustack.hooks import frozen
+from tpustack.hooks.image import build_and_push
+from tpustack.hooks.job import JobSpec
+from tpustack.provider.lifecycle import Change, Lifecycle, Place, Properties
+
+
+class ImageInputs(Place):
+    job: JobSpec
+    code: str
+    repository: str
+
+
+class ImageState(Place):
+    build: str | None
+    repository: str
+    image: str
+
+
+class Image(Lifecycle):
+    def diff(self, state: Properties, inputs: Properties) -> Change:
+        same = (state["build"], state["repository"]) == (inputs["job"]["build"], inputs["repository"])
+        return Change([] if same else ["job", "repository"])
+
+    def apply(self, state: Properties | None, inputs: Properties) -> Properties:
+        new = ImageInputs.load(inputs, "Image's inputs")
+        try:
+            image = build_and_push(
+                self.cloud(new), new.job, frozen.thaw(self.root / new.code), new.repository, self.progress
+            )
+        except TpustackError:
+            # The engine would let the slice wait for hours. This ends its wait and keeps its place in the queue.
+            self.progress.cancelled.set()
+            raise
+        return ImageState(**new.place(), build=new.job.build, repository=new.repository, image=image).model_dump()

@@ -1,0 +1,86 @@
+"""What a resource type implements, in plain values. The gRPC servicer only translates."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpustack.cloud.context import Cloud, Connect
+from tpustack.cloud.records import Records, Stored
+from tpustack.progress import Progress
+
+Properties = dict[str, Any]
+# The engine's marker for a value that is not known yet. Diff can see it in a real update too.
+UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"
+
+
+def has_unknowns(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_unknowns, value.values() if isinstance(value, dict) else value))
+    return value == UNKNOWN
+
+
+@dataclass(frozen=True)
+class Change:
+    keys: list[str] = field(default_factory=list)  # none: nothing to do
+    replace: bool = False
+
+
+class UnfinishedError(Exception):
+    """A create or update failed, and left something that the state must remember."""
+
+    def __init__(self, message: str, state: Stored) -> None:
+        super().__init__(message)
+        self.state = state.model_dump()
+
+
+class Place(Stored):
+    """Where a resource lives. Each one stores it, so that `destroy` needs no program."""
+
+    target: str
+    project: str
+    impersonate: str | None = None
+    stack: str
+    owner: str
+    bucket: str | None = None
+
+    def place(self) -> Properties:
+        return self.model_dump(include=set(Place.model_fields) - {"format"})
+
+
+@dataclass
+class Lifecycle:
+    connect: Connect
+    progress: Progress
+    root: Path  # the Pulumi project's folder
+
+    def check(self, olds: Properties, inputs: Properties) -> None:
+        """Raise to refuse an edit before anything changes."""
+
+    def diff(self, state: Properties, inputs: Properties) -> Change:
+        return Change()
+
+    def preview(self, state: Properties | None, inputs: Properties) -> Properties:
+        """The outputs that are known without doing anything. The rest are unknown."""
+        return {}
+
+    def apply(self, state: Properties | None, inputs: Properties) -> Properties:
+        """Create, or with a `state` update. Returns the outputs."""
+        return inputs
+
+    def identify(self, state: Properties) -> str:
+        return str(state["owner"])
+
+    def read(self, identity: str, state: Properties) -> Properties | None:
+        """None makes the engine forget the resource."""
+        return state
+
+    def delete(self, state: Properties, inputs: Properties) -> None:
+        pass
+
+    def cloud(self, place: Place) -> Cloud:
+        return self.connect(place.target, place.project, place.impersonate)
+
+    def records(self, place: Place) -> Records | None:
+        return (
+            Records(self.cloud(place), place.bucket, place.stack, place.owner, self.progress) if place.bucket else None
+        )

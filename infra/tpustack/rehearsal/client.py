@@ -1,0 +1,116 @@
+"""Starts the rehearsal cloud when it is first needed, keeps it alive while we are, and describes it as a `Cloud`."""
+
+import fcntl
+import getpass
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from tpustack.cloud.context import GOOGLE_ENDPOINTS, Cloud, Route, Timing, WorkerTraits
+from tpustack.errors import TpustackError
+from tpustack.files import user_cache
+from tpustack.rehearsal.tokens import RehearsalTokens
+
+FOLDER_VARIABLE = "TPUSTACK_REHEARSAL_DIR"
+PLUGIN_VERSION = "0.0.1-rehearsal"
+_TIMING = Timing(poll=0.25, api_retry=10, settle=15, provisioning=120, ssh=60, silence=30, retry_grace=60)
+
+
+def is_held(lock: Path) -> bool:
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class Rehearsal:
+    def __init__(self, folder: Path, hold: int) -> None:
+        self.folder = folder
+        self._hold = hold
+        self.facts: dict[str, Any] = json.loads((folder / "endpoint.json").read_text())
+        self.url = f"http://127.0.0.1:{self.facts['port']}"
+
+    @classmethod
+    def join(cls, folder: Path | None = None) -> Self:
+        """The cloud stays up while this process lives, or until `leave`."""
+        if sys.platform != "linux":
+            raise TpustackError("The rehearsal runs on Linux only. Use a Linux machine or container for it.")
+        folder = (folder or Path(os.environ.get(FOLDER_VARIABLE) or user_cache() / "rehearsal")).absolute()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # A daemon that is leaving holds this lock exclusively, so we never join one that is about to exit.
+        hold = os.open(folder / "clients.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(hold, fcntl.LOCK_SH)
+        with (folder / "start.lock").open("a") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if not is_held(folder / "daemon.lock"):
+                _start_daemon(folder)
+            _await_endpoint(folder)
+            return cls(folder, hold)
+
+    def leave(self) -> None:
+        os.close(self._hold)
+
+    def cloud(self, project: str) -> Cloud:
+        return Cloud(
+            project,
+            RehearsalTokens(self.facts["secret"]),
+            endpoints=dict.fromkeys(GOOGLE_ENDPOINTS, self.url),
+            use_proxy=False,
+            route=Route(
+                self.facts["ssh_port"],
+                [sys.executable, "-IS", _beside("tunnel.py"), "{address}", str(self.facts["ssh_port"])],
+            ),
+            ssh_user=getpass.getuser(),
+            timing=replace(_TIMING, **self.facts["timing"]),
+            workers=WorkerTraits(False, False, 200 << 20, Path(_beside("site_hook.py")).read_text()),
+            storage_root=f"{self.folder}/buckets/",
+            registry_host=self.url.removeprefix("http://"),
+            container_engines=[str(self.folder / "bin" / "docker")],
+            gcp_plugin_version=PLUGIN_VERSION,
+        )
+
+    def control(self, action: str, **arguments: Any) -> Any:
+        """Set faults, or make something happen now. `control.py` has the actions."""
+        from tpustack.cloud.http import Service
+
+        return Service(self.cloud(""), "tpu").call("POST", f"rehearsal/{action}", arguments).get("result")
+
+
+def _beside(name: str) -> str:
+    return str(Path(__file__).with_name(name))
+
+
+def _start_daemon(folder: Path) -> None:
+    (folder / "endpoint.json").unlink(missing_ok=True)
+    with (folder / "daemon.lock").open("a") as lock, (folder / "daemon.log").open("w") as log:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # inherited, so the daemon counts as running from its first instant
+        command = [sys.executable, "-P", "-m", "tpustack.rehearsal.daemon", str(folder), str(lock.fileno())]
+        subprocess.run(
+            ["sh", "-c", '"$@" &', "sh", *command],  # not our child: it outlives us
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno()],
+            cwd=folder,
+            start_new_session=True,
+            check=True,
+        )
+
+
+def _await_endpoint(folder: Path) -> None:
+    deadline = time.monotonic() + 120
+    while not (folder / "endpoint.json").exists():
+        if not is_held(folder / "daemon.lock") or time.monotonic() > deadline:
+            words = "no message"
+            with suppress(OSError, IndexError):
+                words = (folder / "daemon.log").read_text().strip().splitlines()[-1]
+            raise TpustackError(f"The rehearsal cloud did not start ({words}). See {folder}/daemon.log.")
+        time.sleep(0.02)

@@ -1,0 +1,97 @@
+"""The rehearsal's process: `python -m tpustack.rehearsal.daemon FOLDER LOCK_DESCRIPTOR`."""
+
+import asyncio
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import IO
+
+from aiohttp import web
+
+from tpustack.rehearsal import control, project_api, storage_api, tpu_api
+from tpustack.rehearsal.fleet import Fleet
+from tpustack.rehearsal.registry_api import Registry
+from tpustack.rehearsal.web import FLEET, WORLD, gate
+from tpustack.rehearsal.world import World
+
+_LINGER = 3
+
+
+def _listen(world: World) -> socket.socket:
+    try:
+        listener = socket.create_server(("127.0.0.1", world.sockets.get("port", 0)), backlog=1024)
+    except OSError:
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    world.sockets["port"] = listener.getsockname()[1]
+    return listener
+
+
+def _shut_clients_out(clients: IO[str]) -> bool:
+    try:
+        fcntl.flock(clients, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+async def _run_until_idle(world: World, fleet: Fleet, clients: IO[str]) -> None:
+    needed = saved = time.monotonic()
+    while True:
+        if not world.folder.exists():  # its project was deleted
+            world.nodes.clear()
+            await fleet.reconcile()
+            return
+        world.advance()
+        await fleet.reconcile()
+        if time.monotonic() - saved > 1:
+            world.save()
+            saved = time.monotonic()
+        in_use = world.nodes or world.requests or fleet.busy
+        if world.quitting and not in_use:
+            await asyncio.sleep(0.1)  # lets the answer to that request go out
+            world.save()
+            return
+        if in_use or not _shut_clients_out(clients):
+            needed = time.monotonic()
+        elif time.monotonic() - needed > _LINGER:
+            world.save()
+            return
+        else:
+            fcntl.flock(clients, fcntl.LOCK_UN)
+        await asyncio.sleep(0.04)
+
+
+async def serve(folder: Path, lock: int) -> None:
+    world = World(folder)
+    listener, registry = _listen(world), Registry(folder)
+    app = web.Application(middlewares=[gate], client_max_size=16 << 20)
+    app[WORLD], app[FLEET] = world, Fleet(world)
+    for module in (tpu_api, storage_api, project_api, control):
+        app.add_routes(module.routes)
+    app.router.add_route("*", "/v2/{rest:(?!projects/).*}", registry.relay)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.SockSite(runner, listener).start()
+    await app[FLEET].reconcile()
+    world.publish()
+    with (folder / "clients.lock").open("a") as clients:
+        await _run_until_idle(world, app[FLEET], clients)
+        await registry.close()
+        listener.close()
+        os.close(lock)  # before the clients' lock goes, so that the next client starts a new daemon
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    # A shell starts a background job with these ignored, and workers would inherit that.
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    os.set_inheritable(int(sys.argv[2]), False)
+    asyncio.run(serve(Path(sys.argv[1]), int(sys.argv[2])))

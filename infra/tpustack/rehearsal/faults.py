@@ -1,0 +1,69 @@
+"""What can be made to go wrong, and how the rehearsal behaves otherwise."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+_HTTP = {3: 400, 4: 504, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 12: 501, 13: 500, 14: 503, 16: 401}
+_NAMES = {3: "INVALID_ARGUMENT", 5: "NOT_FOUND", 6: "ALREADY_EXISTS", 7: "PERMISSION_DENIED", 9: "FAILED_PRECONDITION"}
+
+
+class StatusError(Exception):
+    """A google.rpc.Status, by its gRPC code."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.status = {"code": code, "message": message}
+        self.http = _HTTP[code]
+        self.reply = {"error": {"code": self.http, "message": message, "status": _NAMES.get(code, "UNKNOWN")}}
+
+
+class InjectedError(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    call: str  # a regular expression for `METHOD /path`
+    code: int = 14
+    message: str = "The service is currently unavailable."
+    times: int | None = None  # always, if unset
+    # before or after the call takes effect; or, for a create, inside its operation or as the request's failure
+    when: Literal["before", "after", "operation", "request"] = "before"
+    who: Literal["user", "worker"] | None = None
+
+
+class Faults(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    errors: list[InjectedError] = []
+    stockout: list[str] = []  # zones that refuse for lack of capacity
+    busy: list[str] = []  # zones in which a request waits for ever
+    hold: list[str] = []  # states that requests do not leave
+    quota: int | None = None  # requests per zone, in any state
+    step_seconds: float = 0.1  # how long each passing state lasts
+    endless_operations: bool = False
+    page_size: int = 100
+    token_lifetime: float = 3600
+    unaddressed: list[int] = []  # workers whose endpoint has no address yet
+    networks: int = 1
+    key_delay: dict[int, float] = {}  # seconds until a worker accepts keys
+    refusing: list[int] = []  # workers that drop SSH connections
+    os_login: Literal["off", "project", "policy"] = "off"
+    ssh_server: Literal["asyncssh", "openssh"] = "asyncssh"
+    link_delay: float | None = (
+        None  # seconds added per round trip; when set, links are also metered and can be silenced
+    )
+    ssh_sources: list[str] = ["127.0.0.0/8"]  # what the network's own rule lets in
+    private_google_access: bool = True
+    disabled_apis: list[str] = []
+    denied: list[str] = []  # permissions that the user lacks
+    timing: dict[str, float] = {}  # deadlines for clients that join from now on
+
+    def take(self, call: str, who: str, when: str) -> StatusError | None:
+        for error in self.errors:
+            if error.when == when and error.who in (None, who) and error.times != 0 and re.search(error.call, call):
+                error.times = error.times and error.times - 1
+                return StatusError(error.code, error.message)
+        return None
+
+
+def only(body: dict[str, Any], modelled: str, what: str) -> None:
+    if unknown := sorted(body.keys() - set(modelled.split())):
+        raise StatusError(3, f"The rehearsal does not model {', '.join(unknown)} in {what}.")

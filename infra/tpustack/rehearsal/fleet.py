@@ -1,0 +1,97 @@
+"""Keeps one running machine for each worker of each READY node."""
+
+import asyncio
+import ipaddress
+import random
+import socket
+
+from tpustack.rehearsal import host, tokens
+from tpustack.rehearsal.machine import Machine, kill_processes
+from tpustack.rehearsal.world import Json, World, hardware_of
+
+_BLOCK = 4096
+_CLAIM_PORT = 18469
+
+
+class Fleet:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._by_node: dict[str, list[Machine]] = {}
+        self._cleaning: set[asyncio.Task[None]] = set()
+        self.by_key: dict[str, Machine] = {}  # by the key in its metadata address
+        self._claim = self._claim_addresses()
+        host.install_programs(world.folder)
+        self._variables = host.shared_variables(world.folder)
+
+    def _claim_addresses(self) -> socket.socket:
+        """Jobs listen on fixed ports, so each rehearsal on this machine holds a block of loopback addresses."""
+        sockets = self._world.sockets
+        sockets.setdefault("ssh_port", random.randrange(20000, 32000))  # below the ports that the system hands out
+        for _ in range(100):
+            sockets.setdefault("block", int(ipaddress.ip_address("127.1.0.0")) + _BLOCK * random.randrange(4000))
+            try:
+                socket.create_server((self._address(0), sockets["ssh_port"])).close()
+                return socket.create_server((self._address(0), _CLAIM_PORT))
+            except OSError:
+                del sockets["block"]
+                sockets["ssh_port"] = random.randrange(20000, 32000)
+        raise OSError("no block of loopback addresses is free")
+
+    def _address(self, slot: int) -> str:
+        return str(ipaddress.ip_address(self._world.sockets["block"] + slot))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._by_node or self._cleaning)
+
+    def machines_of(self, node: Json) -> list[Machine]:
+        return self._by_node.get(node["body"]["id"], [])
+
+    def endpoints(self, node: Json) -> list[Json]:
+        faults, public = self._world.faults, node["body"]["networkConfig"].get("enableExternalIps")
+        found: list[Json] = []
+        for index in range(node["hosts"]):
+            address = self._address(node["slot"] + index)
+            endpoint = {"ipAddress": address, "port": 8470} | (
+                {"accessConfig": {"externalIp": address}} if public else {}
+            )
+            found += [{} if index in faults.unaddressed else endpoint]
+            found += [{"ipAddress": self._address(0), "port": 8470}] * (faults.networks - 1)
+        return found
+
+    async def reconcile(self) -> None:
+        running = {
+            n["body"]["id"]: n for n in self._world.nodes.values() if n["body"]["state"] in ("READY", "REPAIRING")
+        }
+        if gone := [m for node_id in self._by_node.keys() - running.keys() for m in self._by_node.pop(node_id)]:
+            kill_processes(gone)
+            self.by_key = {key: machine for key, machine in self.by_key.items() if machine not in gone}
+            for machine in gone:
+                machine.unplug()
+                task = asyncio.create_task(machine.clean_up(wipe=True))
+                self._cleaning.add(task)
+                task.add_done_callback(self._cleaning.discard)
+        for node_id in running.keys() - self._by_node.keys():
+            self._by_node[node_id] = [self._boot(running[node_id], index) for index in range(running[node_id]["hosts"])]
+
+    def _boot(self, node: Json, index: int) -> Machine:
+        world = self._world
+        request = world.requests.get(node["body"].get("queuedResource", ""))
+        peers = world.nodes_of(request) if request else [node]
+        hardware = hardware_of({"acceleratorType": node["body"]["acceleratorType"]})
+        rank = peers.index(node) * hardware.hosts + index
+        cluster = (
+            self._address(peers[0]["slot"]),
+            len(peers) * hardware.hosts,
+            rank,
+            hardware.jax_devices // hardware.hosts,
+        )
+        key = tokens.sign(world.secret, f"{node['body']['id']}/{index}")
+        metadata = f"127.0.0.1:{world.sockets['port']}/metadata/{key}"
+        variables = self._variables | dict.fromkeys(
+            ("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata
+        )
+        variables["TPUSTACK_REHEARSAL_CLUSTER"] = ",".join(map(str, cluster))
+        variables["no_proxy"] += f",{cluster[0]}"
+        self.by_key[key] = Machine(world, node, index, self._address(node["slot"] + index), variables)
+        return self.by_key[key]

@@ -1,0 +1,94 @@
+"""Runs at the start of every Python on a rehearsal worker: keeps it on CPU, and joins JAX into one cluster.
+
+This file is copied to workers, so it imports nothing of ours and stays within Python 3.8. It patches private names
+of JAX, which is why a missing one is a loud error.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from importlib import _bootstrap_external as _importing
+from importlib.machinery import PathFinder
+from typing import Any
+
+_COORDINATOR_PORT = 8476
+# Commands often export PJRT_DEVICE=TPU or JAX_PLATFORMS=tpu themselves, so defaults would not be enough.
+_FORCED = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "True"}
+
+
+def _join_cluster(jax: Any) -> None:
+    leader, count, index, devices = os.environ["TPUSTACK_REHEARSAL_CLUSTER"].split(",")
+    jax.config.update("jax_num_cpu_devices", int(devices))
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    source = jax._src
+    initialize = source.distributed.State.initialize
+    address = f"{leader}:{_COORDINATOR_PORT}"
+    place = {
+        "coordinator_address": address,
+        "coordinator_bind_address": address,
+        "cluster_detection_method": "deactivate",
+    }
+
+    def initialize_here(*args: Any, **kwargs: Any) -> Any:
+        import inspect
+
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        return initialize(**{**given, **place, "num_processes": int(count), "process_id": int(index)})
+
+    registration = source.xla_bridge._backend_factories["cpu"]
+    make_backend = registration.factory
+
+    def join_then_make_backend(*args: Any, **kwargs: Any) -> Any:
+        # On a TPU the runtime finds its peers at first use, whether or not the script calls initialize().
+        if int(count) > 1 and source.distributed.global_state.client is None:
+            source.distributed.global_state.initialize()
+        return make_backend(*args, **kwargs)
+
+    source.distributed.State.initialize = initialize_here
+    registration.factory = join_then_make_backend
+    native = getattr(source.lib, "_jax", None) or source.lib.xla_extension
+    native.make_gloo_tcp_collectives = functools.partial(native.make_gloo_tcp_collectives, hostname="127.0.0.1")
+
+
+class _AfterJax:
+    """A finder that patches JAX once it is imported."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == "jax" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_patch(module: Any) -> None:
+                os.environ.update(_FORCED)
+                execute(module)
+                try:
+                    _join_cluster(module)
+                except (AttributeError, KeyError) as error:
+                    sys.exit(
+                        f"The rehearsal cannot join jax {module.__version__} into a cluster ({error!r}). Pin another."
+                    )
+
+            spec.loader.exec_module = execute_then_patch
+        elif name == "torch_xla":
+            os.environ.update(_FORCED)
+        return spec
+
+
+def _share_bytecode(folder: str) -> None:
+    """Workers have the same packages under different homes. Each compiling its own copy would take minutes."""
+    plain = _importing.cache_from_source
+
+    def shared(path: Any, *args: Any, **kwargs: Any) -> str:
+        cached = plain(path, *args, **kwargs)
+        return folder + cached[len(sys.prefix) :] if cached.startswith(sys.prefix + "/lib/") else cached
+
+    _importing.cache_from_source = shared
+
+
+if "TPUSTACK_REHEARSAL_CLUSTER" in os.environ:
+    os.environ.update(_FORCED)
+    sys.meta_path.insert(0, _AfterJax())
+    if "TPUSTACK_REHEARSAL_BYTECODE" in os.environ:
+        _share_bytecode(os.environ["TPUSTACK_REHEARSAL_BYTECODE"])

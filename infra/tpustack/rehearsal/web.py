@@ -1,0 +1,83 @@
+"""What every route shares: the token check, injected errors, the journal, and paging."""
+
+import base64
+import binascii
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+
+from tpustack.rehearsal import tokens
+from tpustack.rehearsal.faults import StatusError
+from tpustack.rehearsal.world import Json, World
+
+if TYPE_CHECKING:
+    from tpustack.rehearsal.fleet import Fleet
+
+WORLD = web.AppKey("world", World)
+FLEET: "web.AppKey[Fleet]" = web.AppKey("fleet")
+NODE: "web.RequestKey[Json | None]" = web.RequestKey("node")  # the calling worker's node; None for the user
+
+
+def call_of(request: web.Request) -> str:
+    return f"{request.method} {request.path}"
+
+
+def injected(request: web.Request, when: str) -> StatusError | None:
+    return request.app[WORLD].faults.take(call_of(request), "worker" if request.get(NODE) else "user", when)
+
+
+async def _authenticate(request: web.Request) -> None:
+    world = request.app[WORLD]
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme == "Basic":  # a container engine
+        with suppress(binascii.Error, UnicodeDecodeError):
+            token = base64.b64decode(token).decode().removeprefix("oauth2accesstoken:")
+    principal = tokens.principal_of(world.secret, token, world.faults.token_lifetime)
+    request[NODE] = next((node for node in world.nodes.values() if node["body"]["id"] == principal), None)
+    if principal != tokens.USER and not (request[NODE] and not request.path.startswith("/rehearsal/")):
+        raise StatusError(16, "Request had invalid authentication credentials.")
+
+
+@web.middleware
+async def gate(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    world = request.app[WORLD]
+    try:
+        if request.path.startswith("/metadata/"):  # it has a key of its own in the path
+            return await handler(request)
+        await _authenticate(request)
+        if not request.path.startswith("/rehearsal/"):
+            body = (
+                await request.json() if request.content_type == "application/json" and request.can_read_body else None
+            )
+            who = "worker" if request[NODE] else "user"
+            world.journal.append({"call": call_of(request), "query": dict(request.query), "body": body, "who": who})
+        if error := injected(request, "before"):
+            raise error
+        response = await handler(request)
+        if request.method != "GET" and not request.path.startswith("/upload/"):
+            world.save()
+        if error := injected(request, "after"):
+            raise error
+        return response
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
+        # Not 404, which would mean "gone" to a client.
+        error = StatusError(3, f"The rehearsal does not model {call_of(request)}.")
+    except StatusError as refusal:
+        error = refusal
+    return web.json_response(error.reply, status=error.http, headers={"WWW-Authenticate": 'Basic realm="rehearsal"'})
+
+
+def require_api(request: web.Request, service: str) -> None:
+    if service in request.app[WORLD].faults.disabled_apis:
+        raise StatusError(7, f"The {service} API has not been used in project rehearsal before or it is disabled.")
+
+
+def page(request: web.Request, key: str, items: list[Any]) -> web.Response:
+    start = int(request.query.get("pageToken") or 0)
+    end = start + request.app[WORLD].faults.page_size
+    reply = {key: items[start:end], "nextPageToken": str(end) if end < len(items) else ""}
+    return web.json_response({name: value for name, value in reply.items() if value})

@@ -1,0 +1,142 @@
+"""What SSH needs from the API: a way in, our key on the nodes, and the workers' addresses and host keys."""
+
+from tpustack.cloud.failures import ApiError, Kind
+from tpustack.cloud.http import Json
+from tpustack.cloud.network import IAP_RANGE, NetworkApi, network_path, subnetwork_path
+from tpustack.cloud.pod import PodInfo, WorkerInfo
+from tpustack.cloud.tpu import Node, TpuApi
+from tpustack.config.catalog import region_of
+from tpustack.config.stack import NetworkConfig
+from tpustack.errors import TpustackError
+from tpustack.slices.health import Health
+from tpustack.slices.spec import USER_SCRIPT_MARK, SliceSpec
+
+_OS_LOGIN_KEY_LIFETIME = 90 * 86400
+
+
+def network_problems(
+    api: NetworkApi, project: str, network: NetworkConfig, zones: list[str], tags: list[str]
+) -> tuple[list[str], list[str]]:
+    """Reasons why the workers could not be used, and doubts, each with its fix."""
+    faults, doubts = [], []
+    rules = api.ssh_rules(network_path(network, project), tags)
+    wide_open = "0.0.0.0/0" in rules.sources
+    if not (wide_open or (IAP_RANGE in rules.sources if network.access == "iap" else rules.sources)):
+        source = IAP_RANGE if network.access == "iap" else "YOUR_ADDRESS"
+        (doubts if rules.under_policy else faults).append(
+            f"No firewall rule lets SSH into network {network.network}. Set network.allowed_sources, or have this run: "
+            f"gcloud compute firewall-rules create allow-ssh --project={network.project or project} "
+            f"--network={network.network} --allow=tcp:22 --source-ranges={source}"
+        )
+    if wide_open and network.access == "external":
+        doubts.append(f"A rule of network {network.network} opens SSH to the whole internet. Consider `access: iap`.")
+    for region in sorted({region_of(zone) for zone in zones}) if network.access != "external" else []:
+        subnetwork = subnetwork_path(network, project, region)
+        if not api.has_private_access(subnetwork):
+            faults.append(
+                "Workers with no public address need Private Google Access. Run: gcloud compute networks subnets update "
+                f"{subnetwork.rpartition('/')[2]} --project={network.project or project} --region={region} "
+                "--enable-private-ip-google-access"
+            )
+    return faults, doubts
+
+
+def check_way_in(api: TpuApi, spec: SliceSpec) -> None:
+    """Before queueing: hours of waiting should not end at a closed port."""
+    networks = NetworkApi(api.cloud, api.progress)
+    try:
+        faults, doubts = network_problems(networks, api.cloud.project, spec.network, spec.tpu.zone, spec.tags())
+    except ApiError as error:
+        if error.kind not in (Kind.PERMISSION, Kind.API_DISABLED):
+            raise
+        faults, doubts = [], [f'Could not check that SSH can get in: "{error.words}"']
+    for doubt in doubts:
+        api.progress.warn(doubt)
+    if faults:
+        raise TpustackError("\n".join(faults))
+
+
+def bring_up_to_date(api: TpuApi, spec: SliceSpec, node: Node, former_labels: list[str]) -> None:
+    """Patch what can change on a live node, keeping whatever others have added."""
+    for _ in api.progress.polls(api.cloud.timing.poll, api.cloud.timing.ssh):
+        changes = _changes(spec, node, api.cloud.ssh_user, former_labels)
+        if not changes:
+            return
+        try:
+            operation = api.patch(node, changes)
+            for _ in api.progress.polls(api.cloud.timing.poll / 5, api.cloud.timing.ssh):
+                if api.finished(operation):
+                    return
+        except ApiError as error:
+            if error.kind is not Kind.CONFLICT:
+                raise
+        node = api.node(node.zone, node.name) or node
+    raise TpustackError(f"Node {node.name} did not take its new labels or SSH key in time. Run `pulumi up` again.")
+
+
+def _changes(spec: SliceSpec, node: Node, user: str, former_labels: list[str]) -> Json:
+    changes: Json = {}
+    keys = node.metadata.get("ssh-keys", "").splitlines()
+    if spec.key_line(user) not in keys:
+        changes["metadata"] = node.metadata | {"ssh-keys": "\n".join([*keys, spec.key_line(user)])}
+    if spec.tpu.create == "queued":
+        labels = {key: value for key, value in node.labels.items() if key not in former_labels} | spec.labels()
+        if labels != node.labels:
+            changes["labels"] = labels
+        if set(spec.tags()) != set(node.body.get("tags", [])):
+            changes["tags"] = spec.tags()
+    return changes
+
+
+def login_user(api: TpuApi, spec: SliceSpec, node: Node) -> str:
+    networks = NetworkApi(api.cloud, api.progress)
+    setting = node.metadata.get("enable-oslogin")
+    if spec.network.os_login or (setting.lower() == "true" if setting else networks.project_uses_os_login()):
+        return networks.import_login_key(spec.public_key, _OS_LOGIN_KEY_LIFETIME)
+    return api.cloud.ssh_user
+
+
+def addresses(endpoint: Json) -> tuple[str, str | None]:
+    return endpoint["ipAddress"], endpoint.get("accessConfig", {}).get("externalIp")
+
+
+def describe_pod(api: TpuApi, health: Health, access: str, user: str, accelerator: str) -> PodInfo:
+    workers: list[WorkerInfo] = []
+    for slice_index, node in enumerate(health.nodes):
+        for endpoint, attributes in zip(node.endpoints, _attributes(api, node), strict=True):
+            keys = {name[9:]: blob for name, blob in attributes.items() if name.startswith("hostkeys/")}
+            vm = next((value for name, value in attributes.items() if name.endswith("/hostname")), "")
+            workers.append(WorkerInfo(len(workers), slice_index, *addresses(endpoint), vm, keys))
+    first = health.nodes[0]
+    return PodInfo(
+        project=api.cloud.project,
+        zone=first.zone,
+        accelerator=first.body.get("acceleratorType") or accelerator,
+        nodes=[node.name for node in health.nodes],
+        node_ids=health.node_ids,
+        request=health.request.name if health.request else None,
+        access=access,
+        user=user,
+        has_startup_script=USER_SCRIPT_MARK in first.metadata.get("startup-script", ""),
+        workers=workers,
+    )
+
+
+def _attributes(api: TpuApi, node: Node) -> list[dict[str, str]]:
+    """A worker publishes its host keys a moment after it boots."""
+    words = "some workers have published none"
+    for _ in api.progress.polls(api.cloud.timing.poll, api.cloud.timing.ssh):
+        try:
+            workers = api.guest_attributes(node)
+        except ApiError as error:
+            if error.kind is Kind.PASSING:
+                raise
+            workers, words = [], error.words
+        keyed = [worker for worker in workers if any(name.startswith("hostkeys/") for name in worker)]
+        if len(keyed) == len(node.endpoints):
+            return workers
+        api.progress.status(f"host keys of {len(keyed)} of {len(node.endpoints)} workers are known")
+    raise TpustackError(
+        f"The host keys of {node.name} cannot be read ({words}), and tpustack connects to no unverified host. Check the "
+        "organisation policy compute.disableGuestAttributesAccess. The TPU exists and bills; `pulumi destroy` frees it."
+    )

@@ -1,0 +1,2 @@
+framework: jax==0.12.1
+run: python check.py
