@@ -40,10 +40,10 @@ def current() -> Json:
 
 def inspect(call: Call, with_memo: bool) -> Json:
     """All that a launch needs to know, in one round trip."""
-    setup = home.read_record(home.path("setup.json"))
+    setup = {"done": [], **home.read_record(home.path("setup.json"))}
     return {
         "code": code.summary(),
-        "setup": setup if with_memo else {"done": setup.get("done", [])},
+        "setup": setup if with_memo else {"done": setup["done"]},
         "job": current(),
         "attempts": home.read_record(home.path("job.json")).get("attempts", {}),
     }

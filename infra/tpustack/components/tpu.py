@@ -23,7 +23,7 @@ class Tpu(Component):
             {
                 "zones": config.tpu.zone,
                 "foundation": foundation,
-                "kept": f"gs://{base.plan.bucket}" if retained else None,
+                "kept": base.plan.bucket if retained else None,
             },
             ["foundation_changed"],
             list(base.declared.values()),

@@ -11,7 +11,7 @@ class SweepState(Place):
     zones: list[str]  # every zone ever configured
     foundation: str  # a digest of the APIs, grants and rules under the slice
     foundation_changed: float = 0
-    kept: str | None = None
+    kept: str | None = None  # the bucket that outlives the stack
 
 
 class Sweep(Lifecycle):
@@ -38,4 +38,6 @@ class Sweep(Lifecycle):
         old = SweepState.load(state, "Sweep's state")
         sweep(TpuApi(self.cloud(old), self.progress), old.owner, old.zones)
         if old.kept:
-            self.progress.note(f"Your data stays in {old.kept}. The next `pulumi up` uses it again.")
+            self.progress.note(
+                f"Your data stays in {self.cloud(old).bucket_url(old.kept)}. The next `pulumi up` uses it again."
+            )

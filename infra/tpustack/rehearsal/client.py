@@ -92,7 +92,7 @@ def _start_daemon(folder: Path) -> None:
     (folder / "endpoint.json").unlink(missing_ok=True)
     with (folder / "daemon.lock").open("a") as lock, (folder / "daemon.log").open("w") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)  # inherited, so the daemon counts as running from its first instant
-        command = [sys.executable, "-P", "-m", "tpustack.rehearsal.daemon", str(folder), str(lock.fileno())]
+        command = [sys.executable, "-P", "-Wignore", "-m", "tpustack.rehearsal.daemon", str(folder), str(lock.fileno())]
         subprocess.run(
             ["sh", "-c", '"$@" &', "sh", *command],  # not our child: it outlives us
             stdin=subprocess.DEVNULL,

@@ -101,6 +101,17 @@ class Actions:
         """Exit once no node is left, without waiting for clients to go."""
         self._world.quitting = True
 
+    async def reset(self) -> None:
+        """Back to an empty project with no faults."""
+        await self.wipe()
+        world = self._world
+        for store in (world.resources, world.login_keys, world.most_slices, world.journal):
+            store.clear()
+        for bucket in (world.folder / "buckets").iterdir():
+            shutil.rmtree(bucket)
+        world.faults = Faults()
+        world.publish()
+
     async def wipe(self) -> None:
         """Drop every node and request, whatever its state."""
         self._world.nodes.clear()

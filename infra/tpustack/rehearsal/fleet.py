@@ -92,6 +92,7 @@ class Fleet:
             ("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), metadata
         )
         variables["TPUSTACK_REHEARSAL_CLUSTER"] = ",".join(map(str, cluster))
-        variables["no_proxy"] += f",{cluster[0]}"
+        if "no_proxy" in variables:
+            variables["no_proxy"] += f",{cluster[0]}"
         self.by_key[key] = Machine(world, node, index, self._address(node["slot"] + index), variables)
         return self.by_key[key]

@@ -14,7 +14,7 @@ from tpustack.rehearsal.client import PLUGIN_VERSION, Rehearsal
 from tpustack.slices.sweep import remove
 
 # For each type: the inputs that make its id, and the others whose change replaces it.
-_TYPES = {
+_KEYS = {
     "gcp:projects/service:Service": ("service", ""),
     "gcp:serviceaccount/account:Account": ("accountId", ""),
     "gcp:projects/iAMCustomRole:IAMCustomRole": ("roleId", ""),
@@ -45,10 +45,10 @@ class Recorded(Lifecycle):
         return f"rehearsal/resources/{self.token.rpartition(':')[2]}/{identity}"
 
     def _replaces(self, key: str) -> bool:
-        return key in " ".join(_TYPES[self.token]).split()
+        return key in " ".join(_KEYS[self.token]).split()
 
     def identify(self, state: Properties) -> str:
-        return "/".join(state[key] for key in _TYPES[self.token][0].split())
+        return "/".join(state[key] for key in _KEYS[self.token][0].split())
 
     def diff(self, state: Properties, inputs: Properties) -> Change:
         changed = [
@@ -114,10 +114,13 @@ def _refuse_real_projects(settings: dict[str, Any]) -> None:
         raise TpustackError(f"This is the rehearsal's stand-in for gcp. It refuses project {settings.get('project')}.")
 
 
+TYPES: dict[str, type[Lifecycle]] = {token: type("Type", (Recorded,), {"token": token}) for token in _KEYS}
+TYPES["gcp:tpu/v2Vm:V2Vm"] = DirectNode
+
+
 def main() -> None:
-    types: dict[str, type[Lifecycle]] = {token: type("Type", (Recorded,), {"token": token}) for token in _TYPES}
     cloud = cache(lambda: Rehearsal.join().cloud(REHEARSAL_PROJECT))
-    serve(types | {"gcp:tpu/v2Vm:V2Vm": DirectNode}, PLUGIN_VERSION, lambda *_: cloud(), _refuse_real_projects)
+    serve(TYPES, PLUGIN_VERSION, lambda *_: cloud(), _refuse_real_projects)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def shared_variables(folder: Path) -> dict[str, str]:
         **defaults,
         **{name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
         "PATH": os.pathsep.join(path),
-        "no_proxy": direct,
+        **({"no_proxy": direct} if any(name.lower().endswith(("p_proxy", "s_proxy")) for name in os.environ) else {}),
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
         "NO_GCE_CHECK": "True",

@@ -1,0 +1,65 @@
+"""Checks calls against the discovery documents that google-api-python-client ships."""
+
+import json
+import re
+from functools import cache
+from importlib.resources import files
+
+DOCUMENTS = (
+    "tpu.v2alpha1",
+    "tpu.v2",
+    "storage.v1",
+    "oslogin.v1",
+    "serviceusage.v1",
+    "cloudresourcemanager.v1",
+    "compute.v1",
+)
+_TYPES = {"string": str, "boolean": bool, "integer": int, "array": list, "object": dict}
+_FORMATS = {"google-duration": r"\d+(\.\d+)?s", "int64": r"-?\d+"}
+
+
+@cache
+def _methods(name):
+    document = json.loads((files("googleapiclient") / "discovery_cache" / "documents" / f"{name}.json").read_text())
+    found, pending = [], [document]
+    for resource in pending:
+        pending += resource.get("resources", {}).values()
+        for method in resource.get("methods", {}).values():
+            paths = [f"/{document['servicePath']}{method.get('flatPath', method['path'])}"]
+            paths += [p["path"] for p in method.get("mediaUpload", {}).get("protocols", {}).values()]
+            for path in paths:
+                pattern = re.sub(r"\{[^}]+\}", "[^/:]+", path.replace("{object}", ".+"))
+                found.append((re.compile(f"{method['httpMethod']} {pattern}"), method))
+    return document, found
+
+
+def check_calls(calls):
+    for call in {json.dumps(call, sort_keys=True): call for call in calls}.values():
+        # A container registry, and the token server, have no discovery document.
+        if not re.search(r" /v2/(?!projects/)| /tokeninfo", call["call"]):
+            check_call(call["call"], call["query"], call["body"])
+
+
+def check_call(call, query, body):
+    for name in DOCUMENTS:
+        document, methods = _methods(name)
+        if method := next((method for pattern, method in methods if pattern.fullmatch(call)), None):
+            allowed = method.get("parameters", {}).keys() | document["parameters"].keys() | {"$alt"}
+            assert query.keys() <= allowed, f"{call}: unknown parameters {query.keys() - allowed}"
+            if body:
+                _check(document, method["request"], body, call)
+            return
+    raise AssertionError(f"no discovery document has {call}")
+
+
+def _check(document, schema, value, where):
+    schema = document["schemas"][schema["$ref"]] if "$ref" in schema else schema
+    assert isinstance(value, _TYPES[schema["type"]]), f"{where} should be a {schema['type']}"
+    assert value in schema.get("enum", [value]), f"{where} cannot be {value}"
+    assert re.fullmatch(_FORMATS.get(schema.get("format"), "(?s).*"), str(value)), f"{where} has the wrong format"
+    for item in value if isinstance(value, list) else []:
+        _check(document, schema["items"], item, where)
+    for key, item in value.items() if isinstance(value, dict) else []:
+        field = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
+        assert field, f"{where} has no field {key}"
+        _check(document, field, item, f"{where}.{key}")

@@ -1,0 +1,219 @@
+"""Runs the real program under Pulumi's mocks, and takes each resource through its real lifecycle in this process.
+
+It follows the engine's rules: check, diff, delete before replace, partial state, and nothing after a failure.
+The engine itself is tested in test_engine*.py.
+"""
+
+import asyncio
+import contextvars
+import json
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import pulumi
+import yaml
+from google.protobuf import json_format, struct_pb2
+
+from tpustack import plugin, targets
+from tpustack.cloud.pod import PodInfo
+from tpustack.cloud.records import Records
+from tpustack.errors import TpustackError
+from tpustack.hooks.pod import Pod
+from tpustack.program import TpuStack
+from tpustack.progress import Progress
+from tpustack.provider.lifecycle import UnfinishedError
+from tpustack.rehearsal import gcp_plugin
+
+TYPES = plugin.TYPES | gcp_plugin.TYPES
+
+
+def run_program(root, mocks, stack="dev", secrets=None, preview=False):
+    """Declare the stack's file with `mocks` for an engine."""
+
+    async def declare():
+        config = yaml.safe_load((root / "stacks" / f"Pulumi.{stack}.yaml").read_text())["config"]
+        pulumi.runtime.set_all_config({k: v if isinstance(v, str) else json.dumps(v) for k, v in config.items()})
+        pulumi.runtime.set_mocks(mocks, "tpustack", stack, preview)
+        try:
+            TpuStack("main", secrets=secrets)
+        finally:
+            await pulumi.runtime.stack.wait_for_rpcs()
+
+    contextvars.Context().run(asyncio.run, declare())
+
+
+def over_the_wire(value):
+    """As the engine passes values: secrets in the clear, every number a float, and no nulls."""
+    struct = struct_pb2.Struct()
+    struct.update(_revealed(value))
+    return json_format.MessageToDict(struct)
+
+
+def _revealed(value):
+    if isinstance(value, dict):
+        if pulumi.runtime.rpc.is_rpc_secret(value):
+            return _revealed(value["value"])
+        return {key: _revealed(item) for key, item in value.items() if item is not None}
+    return [_revealed(item) for item in value] if isinstance(value, list) else value
+
+
+class Transcript(Progress):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+        self.status = self.note = self.warn = self.lines.append
+
+    def __contains__(self, words):
+        return any(words in line for line in list(self.lines))
+
+
+@dataclass
+class Entry:
+    kind: str
+    inputs: dict
+    outputs: dict
+    unfinished: bool = False
+
+
+class Driver(pulumi.runtime.Mocks):
+    def __init__(self, project, cloud):
+        self.project, self.cloud = project, cloud
+        self.state = {}
+        self.secrets = {}
+        self.said = Transcript()
+        self.steps = {}  # for our resources in the last `up`: create, update or replace, by short type
+
+    def _lifecycle(self, kind):
+        return TYPES[kind](targets.connect, self.said, self.project.root)
+
+    def up(self, replace=()):
+        """Returns `steps`, or raises the first failure."""
+        self.said, self.steps, self._failure, self._replace, self._declared = Transcript(), {}, None, replace, []
+        run_program(self.project.root, self, secrets=self.secrets)
+        if self._failure:
+            raise self._failure
+        for key in reversed([key for key in self.state if key not in self._declared]):
+            self._delete(key)
+        self.state = {key: self.state[key] for key in self._declared}
+        return self.steps
+
+    def start(self, action=None):
+        """`up`, or another action, in the background. Its transcript is in `said` once this returns."""
+        future, before = Future(), self.said
+
+        def work():
+            try:
+                future.set_result((action or self.up)())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        while self.said is before and not future.done():
+            future.done() or threading.Event().wait(0.001)
+        return future
+
+    def cancel(self):
+        self.said.cancelled.set()
+
+    def call(self, args):
+        raise AssertionError(f"the program invoked {args.token}")
+
+    def new_resource(self, args):
+        if args.typ not in TYPES:
+            return args.name, args.inputs
+        key, inputs = (args.typ, args.name), over_the_wire(args.inputs)
+        try:
+            if not self._failure:
+                self._step(key, inputs, args.resource_id)
+        except UnfinishedError as error:
+            earlier = self.state[key].inputs if key in self.state else inputs
+            self.state[key] = Entry(args.typ, earlier, over_the_wire(error.state), unfinished=True)
+            self._failure = self._failure or TpustackError(str(error))
+        except Exception as error:
+            self._failure = self._failure or error
+        self._declared.append(key)
+        return args.name, self.state[key].outputs if key in self.state else {"owner": "skipped"}
+
+    def _step(self, key, inputs, imported):
+        kind, short = key[0], key[0].rpartition(":")[2]
+        lifecycle, old = self._lifecycle(kind), self.state.get(key)
+        if short == "Bucket" and not old and (found := lifecycle.read(inputs["name"], {})):
+            old = self.state[key] = Entry(kind, found, found)
+        if short == "Bucket" and old:
+            inputs["location"] = old.inputs["location"]
+        lifecycle.check(old.inputs if old else {}, inputs)
+        step = "create"
+        if old:
+            change = lifecycle.diff(old.outputs, inputs)
+            step = "replace" if change.replace or short in self._replace else "update"
+            if step == "update" and not (change.keys or old.unfinished):
+                old.inputs = inputs
+                return
+        if kind in plugin.TYPES:
+            self.steps[short] = step
+        if step == "replace":
+            self._delete(key)
+        self.state[key] = Entry(
+            kind, inputs, over_the_wire(lifecycle.apply(old.outputs if step == "update" else None, inputs))
+        )
+
+    def _delete(self, key):
+        entry = self.state[key]
+        if not entry.kind.endswith(":Bucket") or entry.inputs["forceDestroy"]:
+            self._lifecycle(entry.kind).delete(entry.outputs, entry.inputs)
+        del self.state[key]
+
+    def destroy(self):
+        self.said = Transcript()
+        order = ["Job", "Setup", "Image", "Slice", "V2Vm", "Sweep"]
+        rank = {kind: index for index, kind in enumerate(order)} | {"Claim": 99}
+        for key in sorted(reversed(self.state), key=lambda key: rank.get(key[0].rpartition(":")[2], 50)):
+            self._delete(key)
+
+    def refresh(self):
+        self.said = Transcript()
+        for key, entry in list(self.state.items()):
+            lifecycle = self._lifecycle(entry.kind)
+            if outputs := lifecycle.read(lifecycle.identify(entry.outputs), entry.outputs):
+                entry.outputs, entry.unfinished = over_the_wire(outputs), False
+            else:
+                del self.state[key]
+
+    def forget(self, kind):
+        """As when the engine is killed during a create."""
+        del self.state[f"tpustack:index:{kind}", "main"]
+
+    def outputs(self, kind):
+        return self.state[f"tpustack:index:{kind}", "main"].outputs
+
+    @property
+    def connection(self):
+        return targets.connect("local", "rehearsal", None)
+
+    def pod(self):
+        info, cloud = PodInfo.load(self.outputs("Slice")["pod"]), self.connection
+        return Pod(info, self.outputs("Claim")["private_key"], cloud.route, cloud.timing, self.said)
+
+    def records(self):
+        return Records(self.connection, self.outputs("Sweep")["bucket"], "dev", self.outputs("Claim")["owner"])
+
+    def faults(self, **changes):
+        self.cloud.control("faults", **changes)
+        targets.connect.cache_clear()  # deadlines are read when a client joins
+
+    def held(self):
+        """The states of all requests, and of all nodes."""
+        state = self.cloud.control("state")
+        return [request["state"]["state"] for request in state["requests"]], [node["state"] for node in state["nodes"]]
+
+    def homes(self):
+        return [Path(worker["home"]) for worker in self.cloud.control("state")["workers"]]
+
+    def log(self, worker):
+        """The current attempt's output on a worker's disk."""
+        folder = self.homes()[worker] / ".tpustack"
+        job = json.loads((folder / "job.json").read_text())
+        segments = (folder / "runs" / f"{job['name']}.{job['attempt']}").glob("log.*")
+        return "".join(path.read_text() for path in sorted(segments, key=lambda path: int(path.suffix[1:])))
