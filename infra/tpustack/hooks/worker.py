@@ -54,6 +54,7 @@ class Worker:
         self.index = info.index
         self.link = link
         self.activity = ""
+        self.sent = 0  # bytes of the latest payload
         self.patience = 0.0  # how long to keep trying to connect
         self.abandoned = threading.Event()
         self._handshakes = handshakes
@@ -112,7 +113,7 @@ class Worker:
             self._session = channel, io.BufferedReader(ChannelReader(channel), 1 << 16)
         channel, replies = self._session
         try:
-            _send(channel, request, payload)
+            self._send(channel, request, payload)
         except OSError:
             if not channel.exit_status_ready():
                 raise
@@ -133,6 +134,14 @@ class Worker:
             raise TpustackError(f"the agent did not start (it needs python3): {_errors(channel)}")
         self._install_agent()
         return self._exchange(request, payload, listener)
+
+    def _send(self, channel: paramiko.Channel, request: Json, payload: Path | None) -> None:
+        channel.sendall(encode(request, payload.stat().st_size if payload else 0))
+        if payload:
+            with payload.open("rb") as file:
+                for chunk in iter(lambda: file.read(1 << 15), b""):
+                    channel.sendall(chunk)
+                    self.sent = file.tell()
 
     def _install_agent(self) -> None:
         channel = self.link.run(_INSTALL.format(folder=_agent_folder()))
@@ -158,14 +167,6 @@ class _ListenerError(Exception):
 
 def _agent_folder() -> str:
     return f".tpustack/agent/{bundle.version()}"
-
-
-def _send(channel: paramiko.Channel, request: Json, payload: Path | None) -> None:
-    channel.sendall(encode(request, payload.stat().st_size if payload else 0))
-    if payload:
-        with payload.open("rb") as file:
-            for chunk in iter(lambda: file.read(1 << 15), b""):
-                channel.sendall(chunk)
 
 
 def _exit_status(channel: paramiko.Channel) -> int:
