@@ -47,6 +47,7 @@ def _run(step: steps.Step, more: list[str], job: JobSpec, home: Path, start: Pat
     for name, text in {**step.files, "result": ""}.items():
         (home / name).write_text(text)
     ours = {"UV": find_uv_bin(), "STEP": str(home), "RESULT": str(home / "result"), "TPUSTACK_POLL": "1"}
+    ours |= {"TPUSTACK_CODE": str(home / "code"), "TPUSTACK_SOURCE": str(home / "source")}
     offline = {"UV_PYTHON_DOWNLOADS": "never"} if os.environ.get("TPUSTACK_NO_DOWNLOAD") else {}
     command = ["bash", "-eo", "pipefail", "-c", step.script, step.name, *step.arguments, *more]
     done = subprocess.run(

@@ -1,18 +1,20 @@
 # Arguments: a project file or nothing, then options for uv. Writes the lock to $RESULT.
 project=$1
 shift
-inputs=("$STEP/requirements.in")
+inputs=(-) # read from a file, a relative `-f` would be looked for beside that file
 if [[ $project != *pyproject.toml ]]; then
   inputs+=(${project:+"$project"})
 elif [ -f "${project%/*}/uv.lock" ]; then
   # The user's lock is installed as it is. Only what we add is resolved, within its pins.
   "$UV" export -q --frozen --no-dev --no-hashes --no-emit-local --project "${project%/*}" -o "$STEP/locked.txt" >/dev/null
   cat "$STEP/locked.txt" >>"$STEP/constraints.in"
-elif grep -q '^\[build-system\]' "$project"; then
+elif grep -qE '^\s*\[?\s*build-system\b' "$project"; then
   echo "-e ${project%/*}" >>"$STEP/requirements.in"
 else
   inputs+=("$project")
 fi
 # Index lines are copied as written, so that a ${SECRET} in one stays a name.
-grep -hE '^(-i|-f|--index-url|--extra-index-url|--find-links)' "${inputs[@]}" >"$RESULT" || true
-"$UV" pip compile --no-header --no-annotate -c "$STEP/constraints.in" "$@" "${inputs[@]}" >>"$RESULT"
+grep -hE '^(-i|-f|--index-url|--extra-index-url|--find-links|--no-index|--no-binary|--only-binary)' "${inputs[@]}" \
+  <"$STEP/requirements.in" >"$RESULT" || true
+[ ! -s "$STEP/constraints.in" ] || inputs+=(-c "$STEP/constraints.in")
+"$UV" pip compile --no-header --no-annotate "$@" "${inputs[@]}" <"$STEP/requirements.in" >>"$RESULT"

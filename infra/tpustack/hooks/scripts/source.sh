@@ -12,5 +12,9 @@ git remote remove origin 2>/dev/null || true
 git remote add origin "$1"
 fetch() { "${git[@]}" fetch -q --depth 1 origin "$1" || "${git[@]}" fetch -q --tags origin; }
 git cat-file -e "$2^{commit}" 2>/dev/null || retry 3 fetch "$2"
+git cat-file -e "$2^{commit}" 2>/dev/null || {
+  echo "$1 has no commit $2. Push it, or correct source.commit." >&2
+  exit 1
+}
 git checkout -q --force --detach "$2"
 [ "$4" != true ] || retry 3 "${git[@]}" submodule update -q --init --recursive --depth 1
