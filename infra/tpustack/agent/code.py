@@ -123,7 +123,13 @@ def unpack(folder: str, writes: Json, packs: Iterator[IO[bytes]]) -> None:
                 for name in by_content.pop(member.name, []):
                     content = tar.extractfile(member)
                     assert content
-                    _write(f"{folder}/{name}", writes[name][1], content)
+                    try:
+                        _write(f"{folder}/{name}", writes[name][1], content)
+                    except (IsADirectoryError, NotADirectoryError, FileExistsError):
+                        raise RefusedError(
+                            f"{name} cannot be written: something that tpustack did not send is in its way. "
+                            "Move that with `tpustack exec`, and launch again."
+                        ) from None
     if by_content:
         raise RefusedError(f"the content of {next(iter(by_content.values()))[0]} did not arrive. Launch again.")
 
@@ -139,7 +145,11 @@ def _write(path: str, mode: int, content: IO[bytes]) -> None:
             os.fchmod(file.fileno(), mode)
     else:
         os.symlink(content.read(), draft)
-    os.replace(draft, path)
+    try:
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
     if path.endswith(".py"):
         # Bytecode is trusted by size and whole seconds, which a quick edit can leave the same.
         stem = os.path.basename(path)[:-2]

@@ -26,9 +26,7 @@ def receive(call: Call, folder: str, size: int, site: Json | None = None, name: 
             from .google import Google
 
             Google(site).download(name, file)
-            call.emit({"count": size})
-        for chunk in call.payload():
-            call.emit({"count": file.write(chunk)})
+        file.writelines(call.payload())
         file.flush()
         os.lseek(file.fileno(), 0, os.SEEK_SET)
         done = subprocess.run(["tar", "-xzf", "-", "--no-same-owner", "-C", folder], stdin=file, capture_output=True)

@@ -1,5 +1,6 @@
 """What `status` shows: gathered as the value that `--json` prints, then drawn."""
 
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -8,8 +9,8 @@ from typing import Any
 from tpustack.cli.output import table
 from tpustack.cli.session import NotUpError, Session
 from tpustack.cloud.pod import worker_ranges
-from tpustack.config import catalog
 from tpustack.config.fields import format_duration
+from tpustack.engine.deployment import cached_deployment
 from tpustack.engine.workspace import Workspace
 from tpustack.errors import SliceLostError
 from tpustack.hooks.pod import Pod
@@ -19,6 +20,7 @@ from tpustack.slices.health import Health, find_owned
 
 Json = dict[str, Any]
 _ROWS = 12
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _JOB_KEYS = {"name", "attempt", "status", "launcher", "worker", "code", "reason"}
 
 
@@ -31,14 +33,10 @@ class Reporter:
     def gather(self) -> Json:
         report: Json = {"stack": self._workspace.name, "slice": None, "job": None, "workers": []}
         try:
-            # State is read again unless the same workers still answer: it is the only source for a queued slice.
-            self._session = session = (
-                self._session if self._pod and self._session else Session(self._workspace, cached=False)
-            )
+            session, health = self._locate()
         except NotUpError:
             return report
-        known, records = session.deployment, session.records()
-        health = find_owned(session.api(), known.owner, known.zones, None if known.queued else known.name)
+        records = session.records()
         release = records and health.lost and records.release()
         report["slice"] = _slice(health) | ({"state": "released", "detail": release.reason} if release else {})
         replies = self._ask_workers(session, health, report["workers"])
@@ -48,9 +46,23 @@ class Reporter:
             report["job"] = record.model_dump(include=_JOB_KEYS) | ({"status": "interrupted"} if gone else {})
         return report
 
+    def _locate(self) -> tuple[Session, Health]:
+        """Exporting state is slow, so it is done only when the API does not show the nodes that we know."""
+        exported = not (self._session or cached_deployment(self._workspace))
+        session = self._session or Session(self._workspace)
+        health = _health(session)
+        if not _is_known(session, health):
+            if self._pod:
+                self._pod.close()
+            self._session = self._pod = None
+            if not exported:
+                session = Session(self._workspace, cached=False)
+                health = _health(session)
+        self._session = session
+        return session, health
+
     def _ask_workers(self, session: Session, health: Health, rows: list[Json]) -> list[Json]:
-        if health.phase != "ready" or health.node_ids != session.deployment.pod.get("node_ids"):
-            self._pod = None
+        if not _is_known(session, health):
             return []
         with suppress(SliceLostError):
             self._pod = self._pod or session.reach()[0]
@@ -66,6 +78,15 @@ class Reporter:
         return list(outcomes.results.values())
 
 
+def _health(session: Session) -> Health:
+    known = session.deployment
+    return find_owned(session.api(), known.owner, known.zones, None if known.queued else known.name)
+
+
+def _is_known(session: Session, health: Health) -> bool:
+    return health.phase == "ready" and health.node_ids == session.deployment.pod.get("node_ids")
+
+
 def _slice(health: Health) -> Json:
     first = health.request or next(iter(health.nodes), None)
     hourly = first and hourly_cost(first)
@@ -78,14 +99,14 @@ def _slice(health: Health) -> Json:
         "detail": health.detail,
         "request": health.request and health.request.state,
         "nodes": [node.state for node in health.nodes],
-        "up_seconds": up and round(up),
+        "up_seconds": None if up is None else max(0, round(up)),
         "usd_per_hour": hourly,
         "usd_so_far": round(hourly * up / 3600, 2) if hourly and up else None,
     }
 
 
 def _worker(reply: Json) -> Json:
-    job, lines = reply["job"], reply["tail"].strip().splitlines()
+    job, lines = reply["job"], _COLOUR.sub("", reply["tail"]).strip().splitlines()
     blamed_elsewhere = job.get("status") == "failed" and job.get("worker") not in (None, job["worker_index"])
     state = "halted" if blamed_elsewhere else job.get("status", "idle")
     return {
@@ -103,24 +124,16 @@ def _unreachable(why: str) -> Json:
 def render(report: Json) -> str:
     tpu, job = report["slice"], report["job"]
     if not tpu:
-        return f"Stack {report['stack']} is not up."
+        return f"Stack {report['stack']} is not up. Run `pulumi up`."
     where = f"{tpu['name']}, {tpu['accelerator'] or 'custom topology'} in {tpu['zone']}: " if tpu["name"] else ""
     rows = [["slice", f"{where}{tpu['state']} ({tpu['detail']})"]]
     if tpu["up_seconds"] is not None:
-        cost = (
-            f", about ${tpu['usd_so_far'] or 0:,.2f} so far at ${tpu['usd_per_hour']:,.2f} per hour ({catalog.PRICE_SOURCE})"
-            if tpu["usd_per_hour"]
-            else ""
-        )
-        rows.append(["up", format_duration(tpu["up_seconds"]) + cost])
+        rows.append(["up", format_duration(tpu["up_seconds"])])
+    if tpu["usd_so_far"] is not None:
+        rows.append(["cost", f"${tpu['usd_so_far']:,.2f} so far, at an estimated ${tpu['usd_per_hour']:,.2f} per hour"])
     if job:
-        rows.append(
-            [
-                "job",
-                f"{job['name']}, attempt {job['attempt']}: {job['status']}"
-                + f" ({job['reason']})" * bool(job["reason"]),
-            ]
-        )
+        why = f" ({job['reason']})" if job["reason"] else ""
+        rows.append(["job", f"{job['name']}, attempt {job['attempt']}: {job['status']}{why}"])
     width = shutil.get_terminal_size((160, 24)).columns
     workers = table(_worker_rows(report["workers"])).splitlines() if report["workers"] else []
     return "\n".join([table(rows), *[""] * bool(workers), *(line[:width] for line in workers)])

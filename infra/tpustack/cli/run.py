@@ -46,15 +46,15 @@ def run(
     cloud, repository = session.cloud, plan.repository(session.deployment.owner)
     url = repository and cloud.repository_url(plan.stack.config.tpu.region, repository)
     context = JobContext(pod, cloud, session.records(), plan.job, plan.tree, secrets, url)
-    context.inspect()
-    record = launch(context, LaunchOptions("run", plan.stack.config.job.stall_limit, plan.declared()))
+    flag = f" -s {stack}" if stack else ""
+    parting = f"Interrupted during the launch. `tpustack status{flag}` shows what is running."
     try:
+        context.inspect()
+        record = launch(context, LaunchOptions("run", plan.stack.config.job.stall_limit, plan.declared()))
+        parting = f"Detached; the job goes on. `tpustack logs{flag}` follows it, `tpustack stop{flag}` ends it."
         raise typer.Exit(0 if detach else follow_to_end(pod, workers, record.name, record.attempt))
     except KeyboardInterrupt:
-        flag = f"-s {workspace.stack}"
-        pod.progress.note(
-            f"\nDetached; the job goes on. `tpustack logs {flag}` follows it, `tpustack stop {flag}` ends it."
-        )
+        pod.progress.note(f"\n{parting}")
         raise typer.Exit(130) from None
 
 

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
     from tpustack.cli.session import Session
 
-_SHELL = "command='exec bash -i'; terminal={terminal}; {enter}; exec bash -i"
+_SHELL = "command='exec bash'; terminal={terminal}; {enter}; exec bash"
 
 
 def ssh(
     stack: StackOption = None,
-    worker: Annotated[int, typer.Option("--worker", "-w", min=0)] = 0,
+    worker: Annotated[int, typer.Option("--worker", "-w", min=0, metavar="N", help="The worker to log in to.")] = 0,
     forward: Annotated[
         list[str] | None, typer.Option("--forward", "-L", metavar="PORT", help="PORT, LOCAL:REMOTE or ssh's own form.")
     ] = None,
@@ -33,6 +33,7 @@ def ssh(
     from tpustack.engine.workspace import open_workspace
     from tpustack.hooks.shell import ENTER
 
+    options = [f"-L{_forwarding(text)}" for text in forward or []] + ["-t" if sys.stdin.isatty() else "-T"]
     session = Session(open_workspace(stack))
     pod, (chosen,) = session.pod(str(worker))
     in_container = chosen.call("jobs.inspect", {"with_memo": False})["job"].get("container")
@@ -45,7 +46,6 @@ def ssh(
     if container and not in_container:
         raise TpustackError("The job does not run in a container. Leave out --container.")
     line = _SHELL.format(terminal="yes" * sys.stdin.isatty(), enter=ENTER if container or not in_container else ":")
-    options = [f"-L{_forwarding(text)}" for text in forward or []] + ["-t"] * sys.stdin.isatty()
     terminal.clear()
     try:
         os.execvp("ssh", ["ssh", "-F", str(file), *options, f"{session.workspace.name}-{worker}", line])
@@ -55,7 +55,11 @@ def ssh(
 
 def _forwarding(text: str) -> str:
     ports = text.split(":")
-    return f"{ports[0]}:localhost:{ports[-1]}" if len(ports) <= 2 else text
+    if len(ports) > 2:
+        return text
+    if not all(port.isdecimal() and 0 < int(port) < 1 << 16 for port in ports):
+        raise TpustackError(f"--forward {text}: write a port such as 6006, or LOCAL:REMOTE such as 8080:6006.")
+    return f"{ports[0]}:localhost:{ports[-1]}"
 
 
 def _write_config(session: "Session") -> "Path":
@@ -80,6 +84,7 @@ def _write_config(session: "Session") -> "Path":
             "UpdateHostKeys": "no",
             "CheckHostIP": "no",
             "ServerAliveInterval": 30,
+            "ExitOnForwardFailure": "yes",
         }
         if info.access == "iap":
             settings["ProxyCommand"] = shlex.join(tunnel_command(route, info, worker))

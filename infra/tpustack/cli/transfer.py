@@ -14,15 +14,18 @@ from tpustack.errors import TpustackError
 
 @contextmanager
 def _meter(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    from rich import console, progress
-
     from tpustack.cli.output import is_terminal, terminal
+
+    if not is_terminal(sys.stderr):
+        yield lambda done, total: terminal.status(f"{title}: {done / 1e6:,.0f} MB")
+        return
+    from rich import console, progress
 
     terminal.clear()
     columns = (title, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
-    with progress.Progress(*columns, console=console.Console(stderr=True), disable=not is_terminal(sys.stderr)) as bar:
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=None)
-        yield lambda count, total: bar.update(task, advance=count, total=total)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def push(
@@ -37,11 +40,9 @@ def push(
     from tpustack.cloud.pod import name_workers
     from tpustack.engine.workspace import open_workspace
     from tpustack.hooks import transfer
-    from tpustack.progress import Progress
 
     session = Session(open_workspace(stack))
     pod, chosen = session.pod(worker)
-    pod.progress = Progress()  # the bar has the line
     with _meter("pushing") as meter:
         transfer.push(pod, chosen, source, folder, session.records(), meter)
     terminal.note(f"Pushed {source} to {name_workers([each.index for each in chosen])}.")
@@ -70,4 +71,4 @@ def fetch(
         raise TpustackError(f"No worker has {path or 'any artifacts'}. Look with: tpustack exec -- ls")
     if not existed:
         (destination / ".gitignore").write_text("*\n")  # or the next `run` might send it all back as code
-    terminal.note(f"Fetched from {name_workers(found)} into {destination}/worker-N.")
+    terminal.note(f"Fetched from {name_workers(found)} into {destination}/worker-{'N' if found[1:] else found[0]}.")

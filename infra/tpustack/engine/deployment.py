@@ -32,10 +32,15 @@ def outputs_of(resources: list[dict[str, Any]], kind: str) -> dict[str, Any]:
 
 def export_deployment(workspace: Workspace) -> Deployment | None:
     """Never from the stack's outputs, which a failed update leaves missing or stale."""
-    resources = workspace.resources()
+    deployment = deployment_of(workspace.resources())
+    if not deployment:
+        _cache_file(workspace).unlink(missing_ok=True)
+    return deployment
+
+
+def deployment_of(resources: list[dict[str, Any]]) -> Deployment | None:
     claim, sweep, slice_ = (outputs_of(resources, kind) for kind in ("Claim", "Sweep", "Slice"))
     if not claim:
-        _cache_file(workspace).unlink(missing_ok=True)
         return None
     key = claim["private_key"]
     return Deployment(

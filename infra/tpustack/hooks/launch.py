@@ -15,7 +15,7 @@ from tpustack.files import digest_of
 from tpustack.hooks import sync
 from tpustack.hooks.context import JobContext
 from tpustack.hooks.setup import Setup
-from tpustack.hooks.snapshots import Snapshot
+from tpustack.hooks.snapshots import Snapshot, at_once
 from tpustack.hooks.worker import Worker
 
 
@@ -24,6 +24,13 @@ class LaunchOptions:
     launcher: str  # up, run or watch
     stall_limit: float | None
     stack: dict[str, Any]  # for the snapshot
+
+
+@dataclass(frozen=True)
+class _Stored:
+    claim: OutputClaim | None = None
+    has_output: bool = False
+    last: Snapshot | None = None
 
 
 def attach(context: JobContext, options: LaunchOptions) -> JobRecord | None:
@@ -49,7 +56,8 @@ def attach(context: JobContext, options: LaunchOptions) -> JobRecord | None:
 def launch(context: JobContext, options: LaunchOptions) -> JobRecord:
     """Call `context.inspect()` first. Returns once the command runs everywhere."""
     pod, job, records = context.pod, context.job, context.records
-    claim = records and _claim_of(context, records)
+    stored = _look_up(context, records, options.launcher) if records else _Stored()
+    claim = stored.claim
     previous = records.job() if records and options.launcher == "watch" else None
     lock = Setup(context).ensure()
     attempt = 1 + max(
@@ -58,8 +66,9 @@ def launch(context: JobContext, options: LaunchOptions) -> JobRecord:
     record = _record(context, options, attempt, previous)
     variables = {"TPUSTACK_JOB": job.name, "TPUSTACK_ATTEMPT": str(attempt)}
     if records:
-        variables |= _use_bucket(context, records, claim, attempt)
-        _save_snapshot(context, options, lock, attempt)
+        # `run` applies no stack file, so an edit that `pulumi up` has not seen must not reach `watch`.
+        stack = stored.last.stack if stored.last else options.stack
+        variables |= _use_bucket(context, records, stored, Snapshot(job=job, lock=lock, stack=stack), attempt)
     elif "TPUSTACK_OUTPUT" not in job.variables:
         pod.progress.warn("With no bucket, $TPUSTACK_OUTPUT is a folder on each worker and is lost with the slice.")
     with sync.transfers(context) as planned:
@@ -111,6 +120,16 @@ def _record(context: JobContext, options: LaunchOptions, attempt: int, previous:
     return record
 
 
+def _look_up(context: JobContext, records: Records, launcher: str) -> _Stored:
+    return _Stored(
+        *at_once(
+            lambda: _claim_of(context, records),
+            lambda: any(records.bucket.names(f"{records.stack}/{context.job.name}/")),
+            lambda: context.snapshots.last() if context.snapshots and launcher != "up" else None,
+        )
+    )
+
+
 def _claim_of(context: JobContext, records: Records) -> OutputClaim | None:
     claim = records.read(records.claim_name(context.job.name), OutputClaim)
     if claim and claim.owner != records.owner:
@@ -127,23 +146,20 @@ def _output_url(context: JobContext, records: Records) -> str:
     return f"{context.cloud.bucket_url(records.bucket.name)}/{records.stack}/{context.job.name}"
 
 
-def _use_bucket(context: JobContext, records: Records, claim: OutputClaim | None, attempt: int) -> dict[str, str]:
+def _use_bucket(
+    context: JobContext, records: Records, stored: _Stored, snapshot: Snapshot, attempt: int
+) -> dict[str, str]:
+    snapshots, claim, resumed = context.snapshots, stored.claim, stored.has_output
+    assert snapshots
     job, progress, output = context.job, context.pod.progress, _output_url(context, records)
     settings = digest_of(job.run, job.variables, job.unset)
-    resumed = next(records.bucket.names(f"{records.stack}/{job.name}/"), None) is not None
     progress.note(f"Output ({'resumed' if resumed else 'fresh'}): {output}")
     if resumed and claim and claim.settings != settings:
         progress.warn(
             "That output was written under another command or other variables. Another job name starts afresh."
         )
     ours = OutputClaim(owner=records.owner, zone=context.pod.info.zone, attempt=attempt, settings=settings)
-    records.write(records.claim_name(job.name), ours)
+    progress.status("storing the code in the bucket")
+    snapshots.store_code(context.tree, context.seen[0]["code"]["digest"])
+    at_once(lambda: records.write(records.claim_name(job.name), ours), lambda: snapshots.save(snapshot, attempt))
     return {"TPUSTACK_BUCKET": context.cloud.bucket_url(records.bucket.name), "TPUSTACK_OUTPUT": output}
-
-
-def _save_snapshot(context: JobContext, options: LaunchOptions, lock: str, attempt: int) -> None:
-    assert context.snapshots
-    context.snapshots.store_code(context.tree)
-    # `run` applies no stack file, so an edit that `pulumi up` has not seen must not reach `watch`.
-    last = context.snapshots.last() if options.launcher != "up" else None
-    context.snapshots.save(Snapshot(job=context.job, lock=lock, stack=last.stack if last else options.stack), attempt)

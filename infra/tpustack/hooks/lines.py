@@ -38,7 +38,7 @@ class LineMerger:
                 shown, _, rest = rest.rpartition(b"\r") if b"\r" in rest[:-1] else (rest, b"", b"")
                 lines.append(shown)
             self._partial[worker] = rest
-            self._hold(worker, [line.rstrip(b"\r").rpartition(b"\r")[2] if b"\r" in line else line for line in lines])
+            self._hold(worker, lines)
             if self._held_bytes > _MOST_HELD_BYTES:
                 self._release(float("inf"))
 
@@ -54,6 +54,7 @@ class LineMerger:
         return data[expected - offset :]
 
     def _hold(self, worker: int, lines: list[bytes]) -> None:
+        lines = [line.rstrip(b"\r").rpartition(b"\r")[2] if b"\r" in line else line for line in lines]
         if len(self._queues) == 1:
             self._sink([worker], lines)
             return

@@ -1,8 +1,11 @@
 """What was launched, kept in the bucket: enough for `watch` to launch it again from any checkout."""
 
+import json
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,6 +36,12 @@ class Lock(Stored):
     text: str
 
 
+def at_once(*calls: Callable[[], Any]) -> list[Any]:
+    """The results of small calls to the bucket, for the wait of one."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
 class Snapshots:
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -43,9 +52,10 @@ class Snapshots:
         return self._records.read(self._name, Snapshot)
 
     def save(self, snapshot: Snapshot, attempt: int | None = None) -> None:
-        self._records.write(self._name, snapshot)
+        names = [self._name]
         if attempt:
-            self._records.write(f"{self._records.attempt_prefix(snapshot.job.name, attempt)}/snapshot.json", snapshot)
+            names.append(f"{self._records.attempt_prefix(snapshot.job.name, attempt)}/snapshot.json")
+        at_once(*(partial(self._records.write, name, snapshot) for name in names))
 
     def lock(self, key: str) -> str | None:
         stored = self._records.read(f"{self._records.prefix}/locks/{key}.json", Lock)
@@ -57,15 +67,21 @@ class Snapshots:
     def manifest_name(self, digest: str) -> str:
         return f"{self._records.code_prefix}/manifests/{digest}.json"
 
-    def store_code(self, tree: Tree) -> None:
-        """Upload the content that no pack of this tree's, or of the last snapshot's, already holds."""
+    def _code(self, digest: str | None) -> StoredCode | None:
+        return self._records.read(self.manifest_name(digest), StoredCode) if digest else None
+
+    def store_code(self, tree: Tree, held: str | None = None) -> None:
+        """Upload the content that is in no pack of this tree, of the one `held` by workers, or of the last snapshot."""
         if tree.digest in self._stored:
             return
         records = self._records
-        same = records.read(self.manifest_name(tree.digest), StoredCode)
-        last = None if same else self.last()
-        earlier = same or (last and records.read(self.manifest_name(last.job.code), StoredCode))
-        present = set(records.bucket.names(f"{records.code_prefix}/packs/"))  # a lifecycle rule may have deleted some
+        same, earlier, present = at_once(
+            lambda: self._code(tree.digest),
+            lambda: self._code(held if held != tree.digest else None),
+            lambda: set(records.bucket.names(f"{records.code_prefix}/packs/")),  # a lifecycle rule may delete some
+        )
+        last = None if same or earlier else self.last()
+        earlier = same or earlier or (last and self._code(last.job.code))
         packs = {content: pack for content, pack in earlier.packs.items() if pack in present} if earlier else {}
         missing = [name for name, entry in tree.files.items() if entry[0] not in packs]
         new_pack = f"{records.code_prefix}/packs/{uuid.uuid4().hex}.tar.gz"
@@ -75,11 +91,13 @@ class Snapshots:
                 records.bucket.write(new_pack, file)
         if missing or not same:
             located = {entry[0]: packs.get(entry[0], new_pack) for entry in tree.files.values()}
-            records.write(self.manifest_name(tree.digest), StoredCode(files=tree.files, packs=located))
+            # Not pydantic's own JSON, which changes a file name that is not UTF-8.
+            manifest = json.dumps(dict(StoredCode(files=tree.files, packs=located)), separators=(",", ":"))
+            records.bucket.write(self.manifest_name(tree.digest), manifest.encode())
         self._stored.add(tree.digest)
 
     def restore_code(self, digest: str, folder: Path) -> Tree:
-        code = self._records.read(self.manifest_name(digest), StoredCode)
+        code = self._code(digest)
         try:
             if code:
                 unpack(str(folder), code.files, self._download(set(code.packs.values())))

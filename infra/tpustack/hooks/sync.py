@@ -53,7 +53,7 @@ def _plan(context: JobContext, indexes: list[int], pack: Path) -> tuple[Json, Pa
     size = sum(entry[2] + _ENTRY_BYTES for entry in writes.values())
     if context.snapshots and size * len(indexes) > _DIRECT_BYTES:
         context.pod.progress.status(f"uploading {size / 1e6:.0f} MB of code to the bucket")
-        context.snapshots.store_code(tree)
+        context.snapshots.store_code(tree, held["digest"])
         return common | {
             "stored": {"site": context.site(), "manifest": context.snapshots.manifest_name(tree.digest)}
         }, None

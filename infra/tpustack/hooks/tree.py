@@ -15,10 +15,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from pathspec import GitIgnoreSpec
-
 from tpustack.errors import ConfigError, TpustackError
 from tpustack.files import digest_of, user_cache, write_private
+from tpustack.hooks.ignores import IgnoreFile
 
 MAX_BYTES = 1000 * 10**6
 MAX_FILES = 100_000
@@ -26,7 +25,7 @@ _NEVER_SENT = {".git", ".tpustack", ".venv", "__pycache__"}
 _LINK = 0
 
 Manifest = dict[str, list[Any]]  # path: [content hash, mode, size], as the agent's `code` module reads it
-_Ignores = list[tuple[str, int, GitIgnoreSpec]]  # a path's prefix to add, how much of it to drop, and the patterns
+_Ignores = list[tuple[str, int, IgnoreFile]]  # a path's prefix to add, how much of it to drop, and the patterns
 
 
 @dataclass(frozen=True)
@@ -94,14 +93,12 @@ def _mode(mode: int) -> int:
     return (0o755 if mode & 0o100 else 0o644) & (0o777 if mode & 0o044 else 0o700)
 
 
-def _patterns(path: str) -> GitIgnoreSpec | None:
+def _patterns(path: str) -> IgnoreFile | None:
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            return GitIgnoreSpec.from_lines(file.read().splitlines())
+            return IgnoreFile(file.read())
     except OSError:
         return None
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}. Correct that line.") from None
 
 
 def _inherited_ignores(folder: Path) -> _Ignores:
@@ -114,7 +111,8 @@ def _inherited_ignores(folder: Path) -> _Ignores:
     for base, name in files:
         prefix = f"{folder.relative_to(base)}/".removeprefix("./")
         spec = _patterns(str(base / name))
-        if spec and not (prefix and spec.match_file(prefix)):
+        steps = (prefix[: end + 1] for end, letter in enumerate(prefix) if letter == "/")
+        if spec and not any(map(spec.verdict, steps)):
             ignores.append((prefix, 0, spec))
     return ignores
 
@@ -141,7 +139,7 @@ def _walk(root: str, inside: str, ignores: _Ignores) -> Iterator[tuple[str, os.s
 
 def _ignored(name: str, ignores: _Ignores) -> bool:
     for prefix, drop, spec in reversed(ignores):  # the deepest file with an opinion wins
-        verdict = spec.check_file(prefix + name[drop:]).include
+        verdict = spec.verdict(prefix + name[drop:])
         if verdict is not None:
             return verdict
     return False
@@ -159,8 +157,11 @@ def _limited(folder: Path, files: Iterator[tuple[str, os.stat_result]]) -> Itera
         yield name, facts
     if sizes.total() > MAX_BYTES or counts.total() > MAX_FILES:
         ranked = (sizes if sizes.total() > MAX_BYTES else counts).most_common(3)
-        largest = ", ".join(f"{top} ({sizes[top] / 1e6:,.0f} MB, {counts[top]:,} files)" for top, _ in ranked)
+        largest = ", ".join(
+            f"{top} ({sizes[top] / 1e6:,.0f} MB" + (f", {counts[top]:,} files)" if counts[top] > 1 else ")")
+            for top, _ in ranked
+        )
         raise ConfigError(
-            f"{folder} is past the limit of {MAX_BYTES // 10**6:,} MB or {MAX_FILES:,} files for code. Largest: {largest}. "
-            "Add data to .gitignore, and read it from a bucket."
+            f"{folder} is past the limit of {MAX_BYTES // 10**6:,} MB or {MAX_FILES:,} files for code. "
+            f"Largest: {largest}. Add data to .gitignore, and read it from a bucket."
         )
