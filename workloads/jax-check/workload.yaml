@@ -1,2 +1,2 @@
-framework: jax==0.12.1
+framework: jax==0.10.2
 run: python check.py

@@ -1,3 +1,3 @@
-framework: jax==0.12.1
+framework: jax==0.10.2
 requirements: [flax, optax, "orbax-checkpoint[gcs]", scikit-learn]
 run: python train.py --checkpoints "$TPUSTACK_OUTPUT"

@@ -22,6 +22,8 @@ def _join_cluster(jax: Any) -> None:
     leader, count, index, devices = os.environ["TPUSTACK_REHEARSAL_CLUSTER"].split(",")
     jax.config.update("jax_num_cpu_devices", int(devices))
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    if jax.__version_info__ >= (0, 11) and int(count) > 1:
+        print(f"Rehearsal: jax {jax.__version__} can deadlock in CPU collectives. If it hangs, rehearse with 0.10.2.")
     source = jax._src
     initialize = source.distributed.State.initialize
     address = f"{leader}:{_COORDINATOR_PORT}"
