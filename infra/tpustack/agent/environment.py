@@ -8,15 +8,19 @@ from shlex import quote
 from . import home
 from .wire import Json
 
-# PID 1 of a container. It passes signals to every process, as the supervisor does outside one.
+# PID 1 of a container. It passes signals to every process, as the supervisor does outside one. A trap ends `wait`
+# early, so that is repeated. What the job wrote as root goes to the owner of $0, who has to upload and delete it.
 _CONTAINER_INIT = """
 [ $$ = 1 ] || exit 125
-trap 'stopping=1; kill -TERM -1 2>/dev/null' TERM
-trap 'stopping=1; kill -ABRT -1 2>/dev/null' USR1
-"$@" &
-wait $!
-code=$?
+trap 'stopping=1 woken=1; kill -TERM -1 2>/dev/null' TERM
+trap 'stopping=1 woken=1; kill -ABRT -1 2>/dev/null' USR1
+owner=$1
+shift
+(trap - INT QUIT; exec "$@") &
+job=$! woken=1
+while [ -n "$woken" ]; do woken=; wait $job 2>/dev/null; code=$?; done
 while [ -n "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.1; done
+[ -O "$0" ] || chown -hR "$owner" "$0"/{code,source,runs,output} 2>/dev/null
 exit $code
 """
 _RUN = '. "$0" && exec "$BASH" -eo pipefail "$@"'
@@ -62,7 +66,9 @@ def prepare(folder: str, environment: Json, command: str, container_name: str) -
     home.write_file(f"{folder}/run.sh", command + "\n")
     run = ["bash", "-c", _RUN, f"{folder}/env.sh", f"{folder}/run.sh"]
     if environment.get("container"):
-        return [*_docker_run(environment["container"], f"--name={container_name}"), "-c", _CONTAINER_INIT, "init", *run]
+        owner = os.stat(home.HOME)
+        init = ["-c", _CONTAINER_INIT, home.HOME, f"{owner.st_uid}:{owner.st_gid}"]
+        return [*_docker_run(environment["container"], f"--name={container_name}"), *init, *run]
     return run
 
 

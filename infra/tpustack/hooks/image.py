@@ -28,7 +28,7 @@ def build_digest(tree: Tree, dockerfile: str) -> str:
         with suppress(ValueError):
             sources = list(json.loads(arguments))
         patterns += [posixpath.normpath(re.sub(r"\$.*", "*", source)).lstrip("/") or "." for source in sources[:-1]]
-    if re.search(r"--mount=\S*type=bind", text):
+    if re.search(r"--mount=(?!\S*(type=(cache|tmpfs|secret|ssh)|from=))", text):  # the default type is bind
         patterns.append(".")
     globs = [glob for pattern in patterns for glob in (["*"] if pattern == "." else [pattern, f"{pattern}/*"])]
     return digest_of({name: e for name, e in tree.files.items() if any(fnmatch.fnmatchcase(name, g) for g in globs)})
@@ -45,14 +45,15 @@ def by_digest(reference: str, known: list[str]) -> str:
     if "@" in reference:
         return reference
     name = re.sub(r":[^:/]*$", "", reference)
-    digests = [
-        entry.partition("@")[2]
-        for entry in known
-        if entry.partition("@")[0].endswith(name.removeprefix("docker.io/").removeprefix("library/"))
-    ]
+    entries = (entry.partition("@") for entry in known)
+    digests = [digest for repository, _, digest in entries if _short(repository) == _short(name)]
     if not digests:
         raise TpustackError(f"The registry gave no digest for {reference}, so workers could differ. Name it by digest.")
     return f"{name}@{digests[0]}"
+
+
+def _short(name: str) -> str:
+    return name.removeprefix("docker.io/").removeprefix("library/")
 
 
 def build_and_push(cloud: Cloud, job: JobSpec, tree: Tree, repository: str, progress: Progress) -> str:

@@ -37,8 +37,9 @@ def command(folder: Path, arguments: list[str]) -> list[str]:
         if verb == ["build"]:
             after += ["--network=host"]
         if verb in (["login"], ["pull"], ["push"]) and rest[-1].startswith("127."):
+            logins = Path(worker or folder, "registry-auth.json")
             after += ["--tls-verify=false"]
-            os.environ["REGISTRY_AUTH_FILE"] = f"{worker or folder}/registry-auth.json"
+            after += [f"--authfile={logins}"] * (verb == ["login"] or logins.exists())
     return [engine, *before, *verb, *after, *rest]
 
 
