@@ -133,15 +133,27 @@ def is_listening(address):
         return client.connect_ex(address) == 0
 
 
-def run_on(driver, worker, command):
-    """As `tpustack exec` does. Returns the exit code and the output."""
+def run_on(driver, worker, command, leave=False):
+    """As `tpustack exec` does. Returns the exit code and the output. With `leave`, hangs up at the first line."""
     lines = []
-    merger = LineMerger([worker], lambda _, more: lines.extend(more), window=0)
     with driver.pod() as pod:
+
+        def hear(_, more):
+            lines.extend(more)
+            if leave and lines:
+                pod.close()
+
+        merger = LineMerger([worker], hear, window=0)
         pod.connect()
         code = execute(pod.workers[worker], command, True, 60, merger)
     merger.close()
     return code, b"\n".join(lines).decode()
+
+
+def check_that_exec_ends_with_its_client(driver):
+    with pytest.raises(TpustackError, match="connection was lost"):
+        run_on(driver, 0, "sleep 600 & echo started; wait", leave=True)
+    until(lambda: not running(driver.homes(), "sleep", "600"), "the command to end", 30)
 
 
 def images_on_workers(driver):
@@ -152,6 +164,10 @@ def processes_of(homes):
     """The engine's helpers and the containers' processes all name a worker's home, or run in it."""
     found = psutil.process_iter(["cmdline", "cwd"])
     return [p for p in found if any(f"{home}/" in f"{p.info['cmdline']} {p.info['cwd']}/" for home in homes)]
+
+
+def running(homes, *command):
+    return [process.pid for process in processes_of(homes) if process.info["cmdline"] == list(command)]
 
 
 def registry_calls(driver, method):
@@ -247,8 +263,9 @@ def test_stop_relaunch_exec_and_destroy(driver, project, published):
     assert not any("s3cret" in str(process.info["cmdline"]) for process in processes_of(homes))
     look = '[ -e /inside ] && echo "$FROM_IMAGE on $TPUSTACK_WORKER:" *.py; exit 5'
     assert run_on(driver, 1, look) == (5, "yes on 1: train.py")
+    check_that_exec_ends_with_its_client(driver)
 
-    old = [process.pid for process in processes_of(homes) if process.info["cmdline"] == ["python3", "train.py"]]
+    old = running(homes, "python3", "train.py")
     project.workload(run="exec python3 train.py")
     driver.up()
     assert [is_alive(pid) for pid in old] == [False, False]
@@ -259,6 +276,7 @@ def test_stop_relaunch_exec_and_destroy(driver, project, published):
     assert [driver.log(0), driver.log(1)] == ["training True\nsaved\n"] * 2
     assert json.loads((homes[1] / ".tpustack/runs/job.2/state.json").read_text())["exit"] == 7
     assert run_on(driver, 0, 'echo "$FROM_IMAGE with no job"') == (0, "yes with no job")
+    check_that_exec_ends_with_its_client(driver)
 
     driver.up()
     until(lambda: driver.log(1), "the third attempt")
@@ -280,7 +298,7 @@ def test_one_failure_gets_the_blame_and_a_deaf_peer_is_killed(driver, project, p
     )
     with pytest.raises(TpustackError, match=r"worker 1 exited with 3\.\nThe end of worker 1's log:\nout of memory"):
         driver.up()
-    assert [p for p in processes_of(driver.homes()) if p.info["cmdline"] == ["sleep", "600"]] == []
+    assert running(driver.homes(), "sleep", "600") == []
 
 
 def test_an_image_that_does_not_exist_fails_set_up_with_the_registrys_words(driver, project, published):

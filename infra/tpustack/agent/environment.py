@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from shlex import quote
+from shlex import join, quote
 
 from . import home
 from .wire import Json
@@ -16,12 +16,32 @@ trap 'stopping=1 woken=1; kill -TERM -1 2>/dev/null' TERM
 trap 'stopping=1 woken=1; kill -ABRT -1 2>/dev/null' USR1
 owner=$1
 shift
-(trap - INT QUIT; exec "$@") &
+(trap - INT QUIT; exec "$@") <&0 &
 job=$! woken=1
 while [ -n "$woken" ]; do woken=; wait $job 2>/dev/null; code=$?; done
 while [ -n "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.1; done
 [ -O "$0" ] || chown -hR "$owner" "$0"/{code,source,runs,output} 2>/dev/null
 exit $code
+"""
+# Joins the job's container, or starts a new one if that has ended. Ending an engine's client would leave the command
+# running inside, so with no terminal to hang up, TERM is passed on.
+_ENTER_CONTAINER = """
+name=tpustack-exec-$BASHPID
+inside=(-c 'echo $$ >"$2"; . "$0"; eval "$1"' {folder}/env.sh "$command" {folder}/$name)
+if [ "$({docker} inspect -f '{{{{.State.Running}}}}' {job} 2>/dev/null)" = true ]; then
+  [ -z "$terminal" ] || exec {docker} exec -it {job} bash "${{inside[@]}}"
+  start=({docker} exec -i {job})
+  end() {{ {docker} exec {job} bash -c 'kill -- -$(<"$0")' "${{inside[4]}}"; }}
+else
+  [ -z "$terminal" ] || exec {run} -t {image} "${{inside[@]}}"
+  start=({run} --name=$name {image} {init})
+  end() {{ {docker} kill --signal TERM $name; }}
+fi
+trap 'end >/dev/null 2>&1' TERM
+trap 'rm -f "${{inside[4]}}"' EXIT
+"${{start[@]}}" bash "${{inside[@]}}" <&0 &
+wait $!
+exit
 """
 _RUN = '. "$0" && exec "$BASH" -eo pipefail "$@"'
 DOCKER = home.path("docker")  # set-up writes it: docker, with sudo if that is needed
@@ -60,32 +80,30 @@ def _docker_run(container: Json, *options: str) -> list[str]:
     return [DOCKER, "run", "--rm", *access, *mounts, *options, "--entrypoint=bash", container["image"]]
 
 
+def _init() -> list[str]:
+    owner = os.stat(home.HOME)
+    return ["-c", _CONTAINER_INIT, home.HOME, f"{owner.st_uid}:{owner.st_gid}"]
+
+
 def prepare(folder: str, environment: Json, command: str, container_name: str) -> list[str]:
     """Write the scripts into `folder`, and return the command line. It holds no variable and no secret."""
     home.write_file(f"{folder}/env.sh", script(environment))
     home.write_file(f"{folder}/run.sh", command + "\n")
     run = ["bash", "-c", _RUN, f"{folder}/env.sh", f"{folder}/run.sh"]
     if environment.get("container"):
-        owner = os.stat(home.HOME)
-        init = ["-c", _CONTAINER_INIT, home.HOME, f"{owner.st_uid}:{owner.st_gid}"]
-        return [*_docker_run(environment["container"], f"--name={container_name}"), *init, *run]
+        return [*_docker_run(environment["container"], f"--name={container_name}"), *_init(), *run]
     return run
 
 
 def write_entrance(folder: str, environment: Json, container_name: str) -> None:
     """`exec` and `ssh` source this file with $command set, and $terminal if they have one."""
-    variables = quote(f"{folder}/env.sh")
     if not environment.get("container"):
-        home.write_file(home.path("enter"), f". {variables}\n")
+        home.write_file(home.path("enter"), f". {quote(folder)}/env.sh\n")
         return
-    inside = f"""-c '. "$0"; eval "$1"' {variables} "$command\""""
-    *run, entrypoint, image = map(quote, _docker_run(environment["container"], "-i"))
-    home.write_file(
-        home.path("enter"),
-        f'[ "$({quote(DOCKER)} inspect -f {{{{.State.Running}}}} {container_name} 2>/dev/null)" != true ] ||\n'
-        f"  exec {quote(DOCKER)} exec -i ${{terminal:+-t}} {container_name} bash {inside}\n"
-        f"exec {' '.join(run)} ${{terminal:+-t}} {entrypoint} {image} {inside}\n",
-    )
+    *run, entrypoint, image = _docker_run(environment["container"], "-i")
+    words = {"docker": [DOCKER], "job": [container_name], "run": run, "image": [entrypoint, image], "init": _init()}
+    words["folder"] = [folder]
+    home.write_file(home.path("enter"), _ENTER_CONTAINER.format(**{key: join(each) for key, each in words.items()}))
 
 
 def docker(*arguments: str) -> None:
