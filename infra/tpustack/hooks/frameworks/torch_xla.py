@@ -44,7 +44,8 @@ except OSError:
 _DEVICE_CHECK = """
 import torch_xla.runtime as runtime
 
-found = {"platform": (runtime.device_type() or "none").lower(), "local devices": runtime.addressable_runtime_device_count()}
+platform = (runtime.device_type() or "none").lower()
+found = {"platform": platform, "local devices": runtime.addressable_runtime_device_count()}
 """
 
 
