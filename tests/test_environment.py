@@ -139,7 +139,11 @@ def files_holding(text, *folders):
 
 def test_source_is_fetched_at_its_commit_with_its_own_requirements(driver, project, site, tmp_path):
     site.publish("alpha", "1.0")
-    files = {"needs.txt": f"--index-url {site.url}/simple\nalpha\n", "examples/note": "first\n"}
+    files = {
+        "needs.txt": "-r pip/index.txt\nalpha",
+        "pip/index.txt": f"-i {site.url}/simple",
+        "examples/note": "first\n",
+    }
     first = commit(tmp_path / "upstream", files)
     second = commit(tmp_path / "upstream", {"examples/note": "second\n"})
     source = {"git": str(tmp_path / "upstream"), "commit": first}
@@ -149,9 +153,13 @@ def test_source_is_fetched_at_its_commit_with_its_own_requirements(driver, proje
     )
     driver.up()
     assert driver.log(0) == "first\nfirst\nalpha==1.0\n"
-    project.workload(source=source | {"commit": second})
+    make_wheel(project.code / "wheels", "beta", "1.0")
+    project.write("most.txt", "alpha<2")
+    site.publish("alpha", "2.0")
+    lines = ["-r needs.txt", "-c most.txt", "-f ${TPUSTACK_CODE}/wheels", "beta"]
+    project.workload(source=source | {"commit": second}, requirements=lines, env={"UV_NO_CACHE": "1"})
     assert driver.up() == {"Setup": "update", "Job": "update"}
-    assert driver.log(0) == "second\nsecond\nalpha==1.0\n"
+    assert driver.log(0) == "second\nsecond\nalpha==1.0 beta==1.0\n"
     project.workload(source=source | {"commit": "0" * 39 + "f"})
     with pytest.raises(TpustackError, match=r"has no commit 0+f\. Push it"):
         driver.up()
@@ -210,7 +218,8 @@ def test_no_index_holds_for_the_install_too(driver, project):
 
 
 def test_an_existing_repository_is_installed_from_its_lock_without_libtpu(driver, project, site):
-    for name in ("alpha", "libtpu", "linter"):
+    site.publish("alpha", "1.0", "pip")  # which set-up adds too, as it does the framework
+    for name in ("libtpu", "linter"):
         site.publish(name, "1.0")
     (project.root / "pyproject.toml").write_text(f"""
         project = {{name = "model", version = "1", requires-python = ">=3.9", dependencies = ["alpha", "libtpu"]}}
@@ -218,10 +227,12 @@ def test_an_existing_repository_is_installed_from_its_lock_without_libtpu(driver
         tool.uv.index = [{{url = "{site.url}/simple", default = true}}]""")
     subprocess.run([find_uv_bin(), "lock", "-q", "--python", sys.executable], check=True)
     assert 'name = "libtpu"' in (project.root / "uv.lock").read_text()
-    site.publish("alpha", "2.0")
+    for name in ("alpha", "pip"):
+        site.publish(name, "2.0")
     project.workload(code="../..", requirements="pyproject.toml", run="python workloads/job/versions.py")
     driver.up()
     assert driver.log(0) == "alpha==1.0\n"
+    assert list(driver.homes()[0].glob(".tpustack/venv/lib/*/site-packages/pip-1.0.dist-info"))
     (project.root / "uv.lock").unlink()
     driver.up()
     assert driver.log(0) == "alpha==2.0\n"

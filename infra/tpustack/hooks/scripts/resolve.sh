@@ -13,8 +13,15 @@ elif grep -qE '^\s*\[?\s*build-system\b' "$project"; then
 else
   inputs+=("$project")
 fi
-# Index lines are copied as written, so that a ${SECRET} in one stays a name.
-grep -hE '^(-i|-f|--index-url|--extra-index-url|--find-links|--no-index|--no-binary|--only-binary)' "${inputs[@]}" \
-  <"$STEP/requirements.in" >"$RESULT" || true
+# index_lines FILE FOLDER: copied as written, so that a ${SECRET} in one stays a name. Follows `-r` from FOLDER.
+index_lines() {
+  local name FUNCNEST=20
+  grep -E '^(-i|-f|--index-url|--extra-index-url|--find-links|--no-index|--no-binary|--only-binary)' "$1" || true
+  for name in $(sed -nE 's/^(-r|--requirement)[ =]*([^[:space:]]+).*/\2/p' "$1"); do
+    [ ! -f "$2/$name" ] || index_lines "$2/$name" "$(dirname "$2/$name")"
+  done
+}
+index_lines "$STEP/requirements.in" . >"$RESULT"
+[ ! -f "$project" ] || index_lines "$project" "${project%/*}" >>"$RESULT"
 [ ! -s "$STEP/constraints.in" ] || inputs+=(-c "$STEP/constraints.in")
 "$UV" pip compile --no-header --no-annotate "$@" "${inputs[@]}" <"$STEP/requirements.in" >>"$RESULT"
