@@ -8,6 +8,7 @@ source:
 workdir: test
 run: python test_train_mp_imagenet.py --model=resnet50 --fake_data --num_epochs=1
 rehearsal:
+  container: null # the image has libtpu, which a rehearsal must not run
   env:
     CPU_NUM_DEVICES: "1" # torch_xla.launch aborts on several CPU devices
   run: >-
