@@ -27,11 +27,11 @@ class Plan:
     @property
     def bucket(self) -> str | None:
         bucket = self.stack.config.bucket
-        return bucket and (bucket.name or names.default_bucket(self.stack.required_project(), self.stack.name))
+        return (bucket.name or names.default_bucket(self.stack.required_project(), self.stack.name)) if bucket else None
 
     def repository(self, owner: str) -> str | None:
         registry = self.stack.config.registry
-        return registry and (registry.name or names.Names(self.stack.name, owner).tag)
+        return (registry.name or names.Names(self.stack.name, owner).tag) if registry else None
 
     @property
     def policy(self) -> Policy:

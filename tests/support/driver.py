@@ -16,6 +16,7 @@ import pulumi
 import yaml
 from google.protobuf import json_format, struct_pb2
 
+from support.waiting import until
 from tpustack import plugin, targets
 from tpustack.cloud.pod import PodInfo
 from tpustack.cloud.records import Records
@@ -29,13 +30,13 @@ from tpustack.rehearsal import gcp_plugin
 TYPES = plugin.TYPES | gcp_plugin.TYPES
 
 
-def run_program(root, mocks, stack="dev", secrets=None, preview=False):
+def run_program(root, mocks, stack="dev", secrets=None, preview=False, monitor=None):
     """Declare the stack's file with `mocks` for an engine."""
 
     async def declare():
         config = yaml.safe_load((root / "stacks" / f"Pulumi.{stack}.yaml").read_text())["config"]
         pulumi.runtime.set_all_config({k: v if isinstance(v, str) else json.dumps(v) for k, v in config.items()})
-        pulumi.runtime.set_mocks(mocks, "tpustack", stack, preview)
+        pulumi.runtime.set_mocks(mocks, "tpustack", stack, preview, monitor)
         try:
             TpuStack("main", secrets=secrets)
         finally:
@@ -99,19 +100,23 @@ class Driver(pulumi.runtime.Mocks):
         self.state = {key: self.state[key] for key in self._declared}
         return self.steps
 
-    def start(self, action=None):
-        """`up`, or another action, in the background. Its transcript is in `said` once this returns."""
-        future, before = Future(), self.said
+    @staticmethod
+    def in_background(action):
+        future = Future()
 
         def work():
             try:
-                future.set_result((action or self.up)())
+                future.set_result(action())
             except BaseException as error:
                 future.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        while self.said is before and not future.done():
-            future.done() or threading.Event().wait(0.001)
+        return future
+
+    def start(self, action=None):
+        """`up`, or `destroy`, in the background. Its transcript is in `said` once this returns."""
+        before, future = self.said, self.in_background(action or self.up)
+        until(lambda: self.said is not before)
         return future
 
     def cancel(self):
@@ -169,7 +174,7 @@ class Driver(pulumi.runtime.Mocks):
         self.said = Transcript()
         order = ["Job", "Setup", "Image", "Slice", "V2Vm", "Sweep"]
         rank = {kind: index for index, kind in enumerate(order)} | {"Claim": 99}
-        for key in sorted(reversed(self.state), key=lambda key: rank.get(key[0].rpartition(":")[2], 50)):
+        for key in sorted(list(self.state)[::-1], key=lambda key: rank.get(key[0].rpartition(":")[2], 50)):
             self._delete(key)
 
     def refresh(self):

@@ -62,7 +62,7 @@ def _untracked(api: "TpuApi", workspace: "Workspace") -> "list[Resource]":
     from tpustack.slices.sweep import everything_in
 
     with ThreadPoolExecutor(8) as pool:
-        # The cloud first: a stack is in state before its TPU exists, so one made meanwhile is never taken for an orphan.
+        # The cloud first: a stack is in state before its TPU exists, so a new one is never taken for an orphan.
         found = [resource for zone in pool.map(partial(everything_in, api), api.zones()) for resource in zone]
         stacks = [
             replace(workspace, stack=entry["name"])

@@ -47,7 +47,7 @@ def find_pulumi() -> Path:
         from semver import VersionInfo
 
         try:
-            return Path(PulumiCommand.install(VersionInfo.parse(VERSION), str(cached_root())).command)
+            return Path(PulumiCommand.install(root=str(cached_root()), version=VersionInfo.parse(VERSION)).command)
         except (OSError, subprocess.SubprocessError) as error:
             why = f"the download failed: {error}"
     oldest = ".".join(map(str, OLDEST))

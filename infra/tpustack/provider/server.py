@@ -87,7 +87,7 @@ def _lifecycle_call(method: Callable[[Any, Lifecycle, Any], Any]) -> Callable[[A
             message = str(error)
         except Exception:
             message = f"This is a bug in tpustack:\n{traceback.format_exc()}"
-        context.abort(grpc.StatusCode.UNKNOWN, message)
+        return context.abort(grpc.StatusCode.UNKNOWN, message)
 
     return call
 

@@ -81,7 +81,7 @@ class Slice(Lifecycle):
 
     def _release(self, old: SliceState) -> Release | None:
         records = self.records(old) if old.queued else None
-        return old.release or (records and records.release())
+        return old.release or (records.release() if records else None)
 
     def _diff_released(self, old: SliceState, new: SliceInputs, release: Release) -> Change:
         if release.digest != new.policy.digest:
@@ -184,8 +184,8 @@ class Slice(Lifecycle):
         if not (isinstance(error, CancelledError) and current.zone and current.queued):
             return str(error)
         return (
-            f"Stopped waiting. {new.name} is still queued, or already granted, in {current.zone}, and bills once granted. "
-            f"`pulumi up` goes on with it and `pulumi destroy` cancels it. Ungranted, it expires within "
+            f"Stopped waiting. {new.name} is still queued, or already granted, in {current.zone}, and bills once "
+            "granted. `pulumi up` goes on with it and `pulumi destroy` cancels it. Ungranted, it expires within "
             f"{format_duration(new.tpu.queue_limit)}."
         )
 

@@ -101,7 +101,7 @@ class DirectNode(Recorded):
 
     def read(self, identity: str, state: Properties) -> Properties | None:
         node = TpuApi(self._cloud(), self.progress).node(state["zone"], state["name"])
-        return node and state | {"metadata": node.metadata}
+        return state | {"metadata": node.metadata} if node else None
 
     def delete(self, state: Properties, inputs: Properties) -> None:
         api = TpuApi(self._cloud(), self.progress)

@@ -18,7 +18,8 @@ def network_problems(
     api: NetworkApi, project: str, network: NetworkConfig, zones: list[str], tags: list[str]
 ) -> tuple[list[str], list[str]]:
     """Reasons why the workers could not be used, and doubts, each with its fix."""
-    faults, doubts = [], []
+    faults: list[str] = []
+    doubts: list[str] = []
     rules = api.ssh_rules(network_path(network, project), tags)
     wide_open = "0.0.0.0/0" in rules.sources
     if not (wide_open or (IAP_RANGE in rules.sources if network.access == "iap" else rules.sources)):
@@ -34,8 +35,8 @@ def network_problems(
         subnetwork = subnetwork_path(network, project, region)
         if not api.has_private_access(subnetwork):
             faults.append(
-                "Workers with no public address need Private Google Access. Run: gcloud compute networks subnets update "
-                f"{subnetwork.rpartition('/')[2]} --project={network.project or project} --region={region} "
+                "Workers with no public address need Private Google Access. Run: gcloud compute networks subnets "
+                f"update {subnetwork.rpartition('/')[2]} --project={network.project or project} --region={region} "
                 "--enable-private-ip-google-access"
             )
     return faults, doubts
@@ -137,6 +138,6 @@ def _attributes(api: TpuApi, node: Node) -> list[dict[str, str]]:
             return workers
         api.progress.status(f"host keys of {len(keyed)} of {len(node.endpoints)} workers are known")
     raise TpustackError(
-        f"The host keys of {node.name} cannot be read ({words}), and tpustack connects to no unverified host. Check the "
-        "organisation policy compute.disableGuestAttributesAccess. The TPU exists and bills; `pulumi destroy` frees it."
+        f"The host keys of {node.name} cannot be read ({words}), and tpustack connects to no unverified host. Check "
+        "the policy compute.disableGuestAttributesAccess. The TPU exists and bills; `pulumi destroy` frees it."
     )

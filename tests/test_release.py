@@ -1,0 +1,72 @@
+"""The bill stops with no client attached, and nothing buys the slice again for the same job."""
+
+import pytest
+
+from support.waiting import until
+from tpustack.errors import TpustackError
+from tpustack.hooks import archive
+
+NOTHING = ([], [])
+
+
+def test_teardown_releases_the_slice_until_the_job_changes_or_it_is_replaced(driver, project):
+    project.configure(job={"teardown": "on-success", "wait": True})
+    driver.up()
+    until(lambda: driver.held() == NOTHING)
+    records = driver.records()
+    assert archive.tail(records, records.job(), 1, 100) == "hello\n"
+    assert driver.up() == {"Slice": "update"}
+    driver.refresh()
+    assert (driver.up(), driver.outputs("Slice")["status"], driver.held()) == ({}, "released", NOTHING)
+    assert "released itself (job.teardown" in driver.said
+    driver.up(replace=["Slice"])
+    until(lambda: driver.held() == NOTHING)
+    project.write("edit", "")
+    assert driver.up()["Slice"] == "replace"
+    assert records.job().attempt == 3
+    driver.destroy()
+    assert driver.held() == NOTHING
+
+
+def test_on_success_keeps_a_failed_job_and_always_does_not(driver, project):
+    project.configure(job={"teardown": "on-success", "wait": True})
+    project.workload(run="false")
+    with pytest.raises(TpustackError, match="exited with 1"):
+        driver.up()
+    project.configure(job={"teardown": "always", "wait": False})
+    assert "Slice" not in driver.up()
+    until(lambda: driver.held() == NOTHING)
+    assert driver.records().release().reason == "job.teardown, after the job ended as failed"
+
+
+def test_ttl_holds_for_a_slice_granted_after_the_client_left(driver, project):
+    project.configure(job={"ttl": "2s"})
+    driver.faults(hold=["WAITING_FOR_RESOURCES"])
+    up = driver.start()
+    until(lambda: "WAITING_FOR_RESOURCES" in driver.said)
+    driver.cancel()
+    assert up.exception()
+    driver.forget("Slice")
+    driver.faults(hold=[])
+    until(lambda: driver.held() == NOTHING)
+    driver.up()
+    assert (driver.outputs("Slice")["status"], driver.held()) == ("released", NOTHING)
+
+
+def test_a_ttl_added_later_stops_the_job_gently_and_keeps_its_log(driver, project):
+    project.workload(run="trap 'echo saved; exit' TERM; sleep 600 & wait")
+    driver.up()
+    project.configure(job={"ttl": "8s"})
+    assert "Slice" not in driver.up()
+    until(lambda: driver.held() == NOTHING)
+    records = driver.records()
+    assert records.job().describe() == "Job job (attempt 1) was stopped: job.ttl ran out."
+    assert archive.tail(records, records.job(), 1, 100) == "saved\n"
+
+
+def test_the_permission_to_delete_is_tested_from_a_worker_before_launch(driver, project):
+    project.configure(job={"teardown": "always"})
+    driver.faults(errors=[{"call": "DELETE .*queuedResources", "who": "worker", "code": 7}], timing={"settle": 1})
+    with pytest.raises(TpustackError, match=r"cannot delete the slice.*tpu\.nodes\.delete"):
+        driver.up()
+    assert driver.records().job() is None
