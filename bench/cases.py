@@ -9,7 +9,7 @@ from support.gcloud import Gcloud
 from tpustack.rehearsal.client import Rehearsal
 
 FILES = 2000
-_DELAYS = (0.1, 0.3)
+_DELAYS = (0.25, 0.5)  # long enough that reading the code, which goes on during the login, hides no round trip
 
 
 def exec_true(rig: Rig, results: Results) -> None:
@@ -57,15 +57,15 @@ def round_trips(rig: Rig, results: Results) -> None:
     """Work takes the same time at either delay, so what a longer delay adds is round trips alone."""
     rig.write_tree(FILES)
     rig.relaunch("tpustack")
+    with rig.relayed(0.1):
+        took = results.race("relaunch-100ms", rig.workers, {"tpustack": (3, partial(rig.relaunch, "tpustack"))})
     launches, logins = [], []
     for delay in _DELAYS:
         with rig.relayed(delay):
-            samples = [rig.relaunch("tpustack") for _ in range(3)]
-            results.record(f"relaunch-{delay * 1000:.0f}ms", rig.workers, "tpustack", samples)
-            launches.append(min(sample.seconds for sample in samples))
-            logins.append(min(_login_seconds(rig) for _ in range(2)))
+            launches.append(min(rig.relaunch("tpustack").seconds for _ in range(2)))
+            logins.append(_login_seconds(rig))
     whole, login = ((slow - fast) / (_DELAYS[1] - _DELAYS[0]) for fast, slow in (launches, logins))
-    measured = f"{launches[0]:.2f} s at 100 ms; {whole:.1f} round trips, {login:.1f} of them to log in"
+    measured = f"{times(took)} at 100 ms; {whole:.1f} round trips, {login:.1f} of them to log in"
     after = round(whole - login)
     results.judge("round-trips", rig.workers, measured, f"{after} after the login", "at most 6", after <= 6)
 

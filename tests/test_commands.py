@@ -109,7 +109,7 @@ class TestOnOneSlice:
         assert all(map(is_alive, pids))
         logs = loop.start("tpustack", "logs")
         until(lambda: "[0-3] ready" in logs.output)
-        assert "was stopped. The slice is still up" in loop.tpustack("stop")
+        assert "was stopped.\nThe slice is still up" in loop.tpustack("stop")
         assert not any(map(is_alive, pids))
         assert "was stopped" in logs.finish()
 

@@ -138,3 +138,4 @@ def main() -> None:
     for name, value in stack.outputs.items():
         if value is not None:
             pulumi.export(name, value)
+    gc.freeze()  # the interpreter would otherwise walk them once more on its way out

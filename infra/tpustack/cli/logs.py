@@ -20,11 +20,11 @@ _MOST_WORKERS = 1 << 16
 def logs(
     stack: StackOption = None,
     worker: WorkerOption = None,
-    attempt: Annotated[int | None, typer.Option(min=1, help="The latest by default.")] = None,
+    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The latest by default.")] = None,
     name: Annotated[str | None, typer.Option(metavar="JOB", help="The current job by default.")] = None,
     follow: Annotated[bool, typer.Option(help="Go on until the job ends.")] = True,
 ) -> None:
-    """Show the job's output from all workers, or from the bucket once the slice is gone."""
+    """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
     from tpustack.engine.workspace import open_workspace

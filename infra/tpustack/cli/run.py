@@ -1,7 +1,8 @@
 """tpustack run"""
 
 import re
-from typing import TYPE_CHECKING, Annotated
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,7 +10,9 @@ from tpustack.cli.options import StackOption, shell_text
 from tpustack.errors import TpustackError
 
 if TYPE_CHECKING:
+    from tpustack.cli.session import Session
     from tpustack.engine.workspace import Workspace
+    from tpustack.hooks.pod import Pod
     from tpustack.plan import Plan
 
 
@@ -32,8 +35,9 @@ def run(
 
     workspace = open_workspace(stack)
     session = Session(workspace)
-    # Logging in is mostly waiting, so it goes on while the code is read. Nothing is sent before both have succeeded.
-    connecting = ThreadPoolExecutor(1).submit(session.pod)
+    # Logging in is mostly waiting, so it goes on while the code is read. Nothing changes before both have succeeded.
+    sys.setswitchinterval(0.0002)  # or each packet of each login would wait 5 ms for this thread
+    looking = ThreadPoolExecutor(1).submit(_look, session)
     plan = _plan(workspace, name, shell_text(command) if command else None, env or [])
     secrets = read_secrets(workspace, plan)
 
@@ -42,20 +46,24 @@ def run(
     from tpustack.hooks.launch import LaunchOptions, launch
 
     assert plan.job and plan.tree
-    pod, workers = connecting.result()
+    pod, seen = looking.result()
     cloud, repository = session.cloud, plan.repository(session.deployment.owner)
     url = repository and cloud.repository_url(plan.stack.config.tpu.region, repository)
-    context = JobContext(pod, cloud, session.records(), plan.job, plan.tree, secrets, url)
+    context = JobContext(pod, cloud, session.records(), plan.job, plan.tree, secrets, url, seen=seen)
     flag = f" -s {stack}" if stack else ""
     parting = f"Interrupted during the launch. `tpustack status{flag}` shows what is running."
     try:
-        context.inspect()
         record = launch(context, LaunchOptions("run", plan.stack.config.job.stall_limit, plan.declared()))
         parting = f"Detached; the job goes on. `tpustack logs{flag}` follows it, `tpustack stop{flag}` ends it."
-        raise typer.Exit(0 if detach else follow_to_end(pod, workers, record.name, record.attempt))
+        raise typer.Exit(0 if detach else follow_to_end(pod, pod.workers, record.name, record.attempt))
     except KeyboardInterrupt:
         pod.progress.note(f"\n{parting}")
         raise typer.Exit(130) from None
+
+
+def _look(session: "Session") -> tuple["Pod", dict[int, Any]]:
+    pod, _ = session.pod()
+    return pod, pod.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": worker.index == 0}))
 
 
 def _plan(workspace: "Workspace", name: str | None, command: str | None, assignments: list[str]) -> "Plan":

@@ -15,7 +15,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object per refresh.")] = False,
 ) -> None:
-    """Show the slice's state and cost so far, and what each worker is doing."""
+    """Show the slice, its cost so far, and what each worker does."""
     from tpustack.cli.output import is_terminal, terminal
     from tpustack.cli.report import Reporter, render
     from tpustack.engine.workspace import open_workspace

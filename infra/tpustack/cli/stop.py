@@ -23,6 +23,5 @@ def stop(
     record = verdict.stop(pod, seconds)
     if record:
         verdict.mend_record(session.records(), record)
-    terminal.note(
-        f"{record.describe() if record else 'No job has run.'} The slice is still up; `pulumi destroy` frees it."
-    )
+    terminal.note(record.describe() if record else "No job has run.")
+    terminal.note("The slice is still up; `pulumi destroy` frees it.")
