@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tpustack.cli import check, exec, logs, orphans, rehearse, run, ssh, status, stop, transfer, watch
+from tpustack.cli import check, doctor, exec, init, logs, orphans, rehearse, run, ssh, status, stop, transfer, watch
 from tpustack.errors import TpustackError
 
 app = typer.Typer(
@@ -17,7 +17,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    init.init,
     check.check,
+    doctor.doctor,
     rehearse.rehearse,
     run.run,
     stop.stop,

@@ -1,5 +1,6 @@
 """Read-only questions about a project's network, and OS Login."""
 
+import ipaddress
 import time
 from dataclasses import dataclass
 
@@ -41,9 +42,7 @@ class NetworkApi:
 
     def ssh_rules(self, network: str, tags: list[str]) -> SshRules:
         reply = self._compute.call("GET", f"compute/v1/{network}/getEffectiveFirewalls")
-        rules = [rule for rule in reply.get("firewalls", []) if _admits_ssh(rule, tags)]
-        sources = [source for rule in rules for source in rule.get("sourceRanges", [])]
-        return SshRules(sources, bool(reply.get("firewallPolicys")))
+        return SshRules(ssh_sources(reply.get("firewalls", []), tags), bool(reply.get("firewallPolicys")))
 
     def has_private_access(self, subnetwork: str) -> bool:
         return bool(self._compute.call("GET", f"compute/v1/{subnetwork}").get("privateIpGoogleAccess"))
@@ -79,11 +78,32 @@ class NetworkApi:
         return str(max(accounts, key=lambda account: account.get("primary", False))["username"])
 
 
-def _admits_ssh(rule: Json, tags: list[str]) -> bool:
+def ssh_sources(rules: list[Json], tags: list[str]) -> list[str]:
+    """The ranges that a rule lets in, less those that a denial overrides. At equal priority a denial wins."""
+    # A denial aimed at an account may not be aimed at ours, and a wrong guess would block `up`.
+    denials = _ranges([rule for rule in rules if not rule.get("targetServiceAccounts")], "denied", tags)
+    return [
+        source
+        for rank, source in _ranges(rules, "allowed", tags)
+        if not any(first <= rank and _covers(denied, source) for first, denied in denials)
+    ]
+
+
+def _ranges(rules: list[Json], action: str, tags: list[str]) -> list[tuple[int, str]]:
+    matching = [rule for rule in rules if _matches_ssh(rule, action, tags)]
+    return [(rule.get("priority", 1000), source) for rule in matching for source in rule.get("sourceRanges", [])]
+
+
+def _covers(outer: str, inner: str) -> bool:
+    wide, narrow = (ipaddress.ip_network(text, strict=False) for text in (outer, inner))
+    return narrow[0] in wide and narrow[-1] in wide
+
+
+def _matches_ssh(rule: Json, action: str, tags: list[str]) -> bool:
     if rule.get("disabled") or rule.get("direction", "INGRESS") != "INGRESS":
         return False
     if rule.get("targetTags") and not set(rule["targetTags"]) & set(tags):
         return False
-    tcp = [allowed for allowed in rule.get("allowed", []) if allowed["IPProtocol"] in ("tcp", "6", "all")]
-    spans = [span.split("-") for allowed in tcp for span in allowed.get("ports", ["0-65535"])]
+    tcp = [entry for entry in rule.get(action, []) if entry["IPProtocol"] in ("tcp", "6", "all")]
+    spans = [span.split("-") for entry in tcp for span in entry.get("ports", ["0-65535"])]
     return any(int(span[0]) <= 22 <= int(span[-1]) for span in spans)

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +46,9 @@ class Document:
     def describe(self, path: KeyPath, problem: str) -> str:
         known = (self.lines[path[:size]] for size in range(len(path), 0, -1) if path[:size] in self.lines)
         line = next(known, None)
-        key = self.key_prefix + ".".join(map(str, path)) + ": " if path else ""
+        # One value that stands for a list has no index in the file.
+        typed = [str(part) for size, part in enumerate(path, 1) if part != 0 or path[:size] in self.lines]
+        key = self.key_prefix + ".".join(typed) + ": " if path else ""
         return f"{self.name}{f':{line}' if line else ''}: {key}{problem}{'' if problem[-1] in '.?' else '.'}"
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
@@ -95,6 +98,9 @@ def read_text(path: Path, name: str) -> str:
 
 def load_document(path: Path, name: str) -> Document:
     text = read_text(path, name)
+    if pasted := re.search(r"^[ \t]*([\w:-]+:|-)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise ConfigError(f"{name}:{line}: this line has a no-break space, as from a web page. Retype its spaces.")
     document = Document(name)
     try:
         document.data = _Reader(document, text).read()
@@ -116,6 +122,11 @@ class _Reader(yaml.SafeLoader):
         self.document = document
         self.depth = 0
         self.values = 0
+        self._spaced = re.sub(r"(?<=\S)[ \t]+", lambda gap: " " * len(gap[0]), text) + "\0"
+
+    def peek(self, index: int = 0) -> str:
+        # YAML and the engine allow a tab between tokens, and PyYAML does not. Values are cut from the real text.
+        return self._spaced[self.pointer + index]
 
     def read(self) -> Any:
         nodes = []

@@ -1,7 +1,7 @@
 """The base of every model that users write, and the value types that they share."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ class Section(BaseModel):
     """Refuses unknown keys, naming the nearest right one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+    shorthands: ClassVar[tuple[str, ...]] = ()  # the JSON types that `expand` takes in place of a mapping
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -82,7 +83,7 @@ def _not_ours(name: str) -> str:
     return name
 
 
-one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 

@@ -1,5 +1,7 @@
 """Which APIs a stack uses, and which permissions its user and its workers need."""
 
+from dataclasses import dataclass
+
 from tpustack.config.stack import StackConfig
 
 # Queued resources have no permissions of their own; those for nodes cover them.
@@ -14,8 +16,12 @@ def makes_grants(config: StackConfig) -> bool:
     return config.manage.iam and (makes_account(config) or config.tpu.service_account is not None)
 
 
+def _makes_project_grants(config: StackConfig) -> bool:
+    return makes_grants(config) and (makes_account(config) or config.job.releases_slice)
+
+
 def services(config: StackConfig) -> list[str]:
-    project_grants = makes_grants(config) and (makes_account(config) or config.job.releases_slice)
+    project_grants = _makes_project_grants(config)
     used = {
         "tpu": True,
         "compute": True,
@@ -27,3 +33,83 @@ def services(config: StackConfig) -> list[str]:
         "oslogin": config.network.os_login,
     }
     return [name for name, needed in used.items() if needed]
+
+
+@dataclass(frozen=True)
+class Need:
+    purpose: str
+    role: str  # a predefined role that holds the permissions
+    permissions: list[str]
+    switch: str = ""  # the key that makes it unnecessary
+    narrower: bool = False  # often granted on one resource, where a test of the project does not see it
+    on_network: bool = False  # needed in the project that owns the network
+
+
+def _on(resource: str, verbs: str) -> list[str]:
+    return [f"{resource}.{verb}" for verb in verbs.split()]
+
+
+def user_needs(config: StackConfig, os_login: bool) -> list[Need]:
+    """What whoever runs `pulumi up` must be allowed."""
+    buys, bucket, registry = config.tpu.create != "existing", config.bucket, config.registry
+    nodes = _on("tpu.nodes", "get list update" + " create delete" * buys) + _on("tpu.operations", "get")
+    objects = _on("storage.objects", "create delete get list")
+    buckets = _on("storage.buckets", "create get list" + " setIamPolicy" * makes_grants(config))
+    repositories = _on("artifactregistry.repositories", "create delete" + " setIamPolicy" * makes_grants(config))
+    upload = _on("artifactregistry.repositories", "uploadArtifacts")
+    firewalls = _on("compute.firewalls", "create delete get") + _on("compute.networks", "updatePolicy")
+    routers = _on("compute.routers", "create delete get update")
+    apis, accounts = _on("serviceusage.services", "enable list"), _on("iam.serviceAccounts", "create delete get")
+    policy, roles = _on("resourcemanager.projects", "getIamPolicy setIamPolicy"), _on("iam.roles", "create delete get")
+    needs = [
+        (True, Need("manage TPUs", "roles/tpu.admin", nodes)),
+        (
+            buys or os_login,
+            Need(
+                "use the workers' account",
+                "roles/iam.serviceAccountUser",
+                ["iam.serviceAccounts.actAs"],
+                narrower=not makes_account(config),
+            ),
+        ),
+        (config.manage.apis, Need("enable APIs", "roles/serviceusage.serviceUsageAdmin", apis, "`manage.apis: false`")),
+        (
+            makes_account(config),
+            Need("make the workers' account", "roles/iam.serviceAccountAdmin", accounts, "tpu.service_account"),
+        ),
+        (
+            _makes_project_grants(config),
+            Need("grant the workers roles", "roles/resourcemanager.projectIamAdmin", policy, "`manage.iam: false`"),
+        ),
+        (
+            makes_grants(config) and config.job.releases_slice,
+            Need("let a slice delete itself", "roles/iam.roleAdmin", roles, "`manage.iam: false`"),
+        ),
+        (bucket and not bucket.existing, Need("make the bucket", "roles/storage.admin", buckets, "bucket.existing")),
+        (bucket, Need("use the bucket", "roles/storage.objectAdmin", objects, narrower=True)),
+        (
+            registry and not registry.existing,
+            Need("make the registry", "roles/artifactregistry.admin", repositories, "registry.existing"),
+        ),
+        (registry, Need("push images", "roles/artifactregistry.writer", upload, narrower=True)),
+        (
+            config.manage.firewall and buys,
+            Need(
+                "add firewall rules",
+                "roles/compute.securityAdmin",
+                firewalls,
+                "`manage.firewall: false`",
+                on_network=True,
+            ),
+        ),
+        (
+            config.network.nat,
+            Need("add NAT", "roles/compute.networkAdmin", routers, "`network.nat: false`", on_network=True),
+        ),
+        (
+            config.network.access == "iap",
+            Need("open IAP tunnels", "roles/iap.tunnelResourceAccessor", ["iap.tunnelInstances.accessViaIAP"]),
+        ),
+        (os_login, Need("log in with sudo", "roles/compute.osAdminLogin", ["compute.instances.osAdminLogin"])),
+    ]
+    return [need for applies, need in needs if applies]

@@ -24,6 +24,7 @@ Target = Literal["gcp", "local"]
 
 
 class Store(Section):
+    shorthands = ("string", "boolean")
     name: str | None = None
     existing: bool = False
     """Use the one called `name` as it is; never create or delete it."""

@@ -45,6 +45,7 @@ class BootDisk(Section):
 
 
 class DataDisk(Section):
+    shorthands = ("string",)
     disk: str
     """An existing disk in the TPU's zone, by name or full path. Mount it in `startup_script`."""
     mode: Literal["read-only", "read-write"] = "read-only"
@@ -58,7 +59,7 @@ class DataDisk(Section):
 class TpuConfig(Section):
     accelerator: Annotated[str, AfterValidator(catalog.canonical_accelerator)]
     """The type, such as `v5litepod-16` (or `v5e-16`), `v4-32` or `v6e-8`."""
-    zone: Annotated[list[Zone], one_or_many, Field(min_length=1)]
+    zone: Annotated[list[Zone], Field(min_length=1), one_or_many]
     """One zone, or a list in order of preference."""
     capacity: Annotated[Capacity, lowered] = "on-demand"
     """The terms on which the chips are bought."""

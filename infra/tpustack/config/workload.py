@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpustack.config.document import Document, InvalidKeyError, load_document
 from tpustack.config.fields import Section, Text, VariableName, Variables, lowered, matching, one_or_many
@@ -15,6 +15,12 @@ def _git_url(url: str) -> str:
     if url.startswith("-") or (url.startswith("http") and "@" in url.split("/")[2:3][0]):
         raise ValueError("use a plain git URL. For a private repository, name a secret in `token`")
     return url
+
+
+def _lines_or_file(value: object) -> object:
+    if not all(isinstance(line, str) for line in (value if isinstance(value, list) else [value])):
+        raise ValueError("expected lines of text. Write a list, such as [flax, optax==0.2.4], or a file's name")
+    return value
 
 
 class Source(Section):
@@ -29,6 +35,7 @@ class Source(Section):
 
 
 class Container(Section):
+    shorthands = ("string",)
     image: Annotated[str, matching(r"[a-zA-Z0-9][\w.:/@-]*", "an image reference")] | None = None
     """An image to pull. It needs bash."""
     dockerfile: str | None = None
@@ -56,13 +63,13 @@ class Workload(Section):
     """The command that every worker runs, under `bash -eo pipefail`."""
     code: str = "."
     """The folder to sync, relative to this file."""
-    python: Annotated[str, matching(r"3\.\d+(\.\d+)?", "a version such as 3.12")] | None = None
+    python: Annotated[Text, matching(r"3\.\d+(\.\d+)?", "a version such as 3.12")] | None = None
     """The Python version: 3.12, or the newest below that which the framework supports."""
     apt: Annotated[list[Annotated[str, matching(r"[a-z0-9][\w.+:=~-]+", "one package name")]], one_or_many] = []
     """System packages."""
     source: Source | None = None
     """A git repository that the workers fetch. Set-up and the job then start in it."""
-    requirements: list[str] | str = []
+    requirements: Annotated[list[str] | str, BeforeValidator(_lines_or_file)] = []
     """Lines of a requirements file, or the name of such a file or a pyproject.toml. A uv.lock beside that is obeyed."""
     install: bool = True
     """With `false`, installing the framework is left to `setup`."""

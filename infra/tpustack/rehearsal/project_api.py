@@ -1,4 +1,4 @@
-"""The read-only corners of Compute, Service Usage and IAM that tpustack asks about, OS Login, and the metadata server."""
+"""What tpustack reads of Compute, Service Usage and IAM, and OS Login and the metadata server."""
 
 import getpass
 

@@ -23,6 +23,8 @@ _NODE_FIELDS = (
 )
 _REQUEST_FIELDS = "tpu spot guaranteed queueingPolicy reservationName"
 _ALPHA_REQUEST_FIELDS = " provisioningModel runDuration bestEffort"
+# Google's Python client sends enums as numbers.
+_TYPE_NUMBERS = {2: "V2", 4: "V3", 7: "V4", 9: "V5LITE_POD", 10: "V5P", 11: "V6E"}
 _PATCHABLE = ("description", "tags", "labels", "metadata")
 
 
@@ -142,7 +144,10 @@ async def create(request: web.Request) -> web.Response:
 
 
 def _check_node(node: Json) -> None:
-    only(node, _NODE_FIELDS, "a node")
+    # gcloud spells out switches that are off, which asks for nothing.
+    only({key: value for key, value in node.items() if value is not False}, _NODE_FIELDS, "a node")
+    if (shape := node.get("acceleratorConfig")) and isinstance(shape.get("type"), int):
+        shape["type"] = _TYPE_NUMBERS.get(shape["type"])
     hardware_of(node)
     if not node.get("runtimeVersion") or {"acceleratorType", "acceleratorConfig"} <= node.keys():
         raise StatusError(3, "Cloud TPU received a bad request. Give a runtime version, and one accelerator.")

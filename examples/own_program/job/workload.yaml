@@ -1,0 +1,2 @@
+framework: none
+run: echo "batches of $BATCH_SIZE"

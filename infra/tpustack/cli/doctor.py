@@ -1,0 +1,53 @@
+"""tpustack doctor"""
+
+import shutil
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from tpustack.cli.options import StackOption
+
+if TYPE_CHECKING:
+    from tpustack.config.stack_file import Stack
+    from tpustack.slices.readiness import Finding
+
+
+def doctor(stack: StackOption = None) -> None:
+    """Check that this machine and the Google Cloud project are ready for a stack. Changes nothing."""
+    from tpustack.cli.output import terminal
+    from tpustack.config.stack_file import read_stack
+    from tpustack.engine.workspace import open_workspace
+
+    workspace = open_workspace(stack)
+    failures = 0
+    for finding in _findings(read_stack(workspace.root, workspace.name)):
+        terminal.clear()
+        print(f"{finding.level:8}{finding.topic}: {finding.text}", flush=True)
+        for command in finding.fixes:
+            print(f"{'':10}{command}", flush=True)
+        failures += finding.level == "failed"
+    print(
+        f"{failures} to mend before `pulumi up`." if failures else "No check failed. Quota and stock are not checked."
+    )
+    raise typer.Exit(bool(failures))
+
+
+def _findings(stack: "Stack") -> Iterator["Finding"]:
+    from tpustack import targets
+    from tpustack.cli.output import terminal
+    from tpustack.engine.binary import OLDEST, installed_pulumi, version_of
+    from tpustack.slices.readiness import Finding, Readiness
+
+    if found := installed_pulumi():
+        yield Finding("ok", "Pulumi", ".".join(map(str, version_of(found))))
+    else:
+        problem = f"no CLI {'.'.join(map(str, OLDEST))} or later was found. This installs one:"
+        yield Finding("failed", "Pulumi", problem, [f"tpustack init -s {stack.name}"])
+    if not stack.project:
+        yield Finding("failed", "project", "none is named.", ["pulumi config set gcp:project PROJECT"])
+        return
+    cloud = targets.connect(stack.config.target, stack.project, stack.impersonate)
+    if stack.config.network.access == "iap" and not shutil.which(cloud.route.tunnel[0]):
+        yield Finding("failed", "IAP", "tunnels need gcloud. See https://cloud.google.com/sdk/docs/install")
+    yield from Readiness(cloud, stack.config, terminal).findings()

@@ -1,0 +1,31 @@
+"""tpustack init"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def init(
+    folder: Annotated[
+        Path | None, typer.Argument(help="By default the project you are in, this folder if it is empty, or ./tpu.")
+    ] = None,
+    stack: Annotated[str, typer.Option("--stack", "-s", metavar="STACK", help="The stack's name.")] = "dev",
+    accelerator: Annotated[str | None, typer.Option(metavar="TYPE", help="v5litepod-16 by default.")] = None,
+    zone: Annotated[str | None, typer.Option(metavar="NAME", help="By default one that has the type.")] = None,
+    capacity: Annotated[
+        str | None, typer.Option(metavar="TERMS", help="spot (the default), on-demand, reserved or flex-start.")
+    ] = None,
+    project: Annotated[str | None, typer.Option(metavar="ID", help="The Google Cloud project.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="No public addresses: IAP and Cloud NAT.")] = False,
+    workload: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A name under workloads/, or a path. An example by default.")
+    ] = None,
+    from_gcloud: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="A `tpu-vm create` or `queued-resources create` to convert.")
+    ] = None,
+) -> None:
+    """Start a project, or add a stack to one. Overwrites nothing, and calls nothing on Google Cloud."""
+    from tpustack.cli.init_project import Choices, initialise
+
+    initialise(folder, stack, Choices(accelerator, zone, capacity, project, private, workload, from_gcloud))

@@ -1,0 +1,164 @@
+"""What `tpustack init` does: settle the folder and the keys, write the files, and create the Pulumi stack."""
+
+import os
+import re
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from tpustack.cli.output import table, terminal
+from tpustack.config import catalog
+from tpustack.config.document import Document
+from tpustack.config.gcloud import Translation, translate
+from tpustack.config.stack import StackConfig
+from tpustack.config.stack_file import PREFIX, read_stack, stack_path
+from tpustack.config.stack_text import stack_text
+from tpustack.engine import backend, scaffold
+from tpustack.engine.binary import NoEngineError, link_into_environment
+from tpustack.engine.workspace import TWIN_SUFFIX, Workspace
+from tpustack.errors import TpustackError
+
+_SUBFOLDER = "tpu"
+
+
+@dataclass(frozen=True)
+class Choices:
+    accelerator: str | None
+    zone: str | None
+    capacity: str | None
+    project: str | None
+    private: bool
+    workload: str | None
+    gcloud: str | None
+
+
+def initialise(folder: Path | None, stack: str, choices: Choices) -> None:
+    workspace = Workspace(_choose_folder(folder), stack)
+    if not re.fullmatch(r"\w[\w.-]{0,99}", workspace.name, re.ASCII) or stack.endswith(TWIN_SUFFIX):
+        raise TpustackError(f"-s {stack}: use letters, digits, dots, - and _, and do not end in {TWIN_SUFFIX}.")
+    path = stack_path(workspace.root, workspace.name)
+    if path.exists() and any(astuple(choices)):
+        raise TpustackError(f"{os.path.relpath(path)} exists already. Edit it, or name another stack with -s.")
+    wanted = None if path.exists() else _stack_keys(workspace.root, choices)
+    try:
+        _create(workspace, wanted)
+    except OSError as error:
+        raise TpustackError(f"Cannot write {error.filename}: {error.strerror}. Name another folder.") from None
+
+
+def _choose_folder(named: Path | None) -> Path:
+    here = Path.cwd()
+    if named:
+        folder = named.resolve()
+    else:
+        empty = all(path.name in (".venv", ".git", ".DS_Store") for path in here.iterdir())
+        folder = next(filter(scaffold.is_project, (here, *here.parents)), here if empty else here / _SUBFOLDER)
+    theirs = [name for name in ("Pulumi.yaml", "Pulumi.yml", "infra") if (folder / name).exists()]
+    crowded = not named and folder != here and folder.is_dir() and any(folder.iterdir())
+    if (theirs or crowded) and not scaffold.is_project(folder):
+        held = theirs[0] if theirs else "other files"
+        raise TpustackError(f"{folder} already holds {held}. Name a new folder: tpustack init FOLDER")
+    return folder
+
+
+def _stack_keys(root: Path, choices: Choices) -> Translation:
+    """Validated, so that a mistake leaves no file behind."""
+    start = {"tpustack:tpu": {"accelerator": "v5litepod-16", "zone": None, "capacity": "spot"}}
+    wanted = Translation(start) if choices.gcloud is None else translate(choices.gcloud)
+    keys: dict[str, Any] = wanted.config
+    tpu = keys["tpustack:tpu"]
+    tpu |= {key: value for key in ("accelerator", "zone", "capacity") if (value := getattr(choices, key))}
+    tpu["zone"] = tpu["zone"] or _usual_zone(tpu["accelerator"], tpu["capacity"])
+    if choices.private:
+        keys["tpustack:network"] = keys.get("tpustack:network", {}) | {"access": "iap", "nat": True}
+    if choices.project:
+        keys["gcp:project"] = choices.project
+    keys |= {"tpustack:bucket": {}, "tpustack:workload": _workload(root, choices.workload or scaffold.EXAMPLE)}
+    ours = {key.removeprefix(PREFIX): value for key, value in keys.items() if key.startswith(PREFIX)}
+    Document("the new stack", ours, key_prefix=PREFIX).parse(StackConfig)
+    wanted.config = dict(sorted(keys.items(), key=lambda item: item[0].startswith(PREFIX)))
+    return wanted
+
+
+def _usual_zone(accelerator: str, capacity: str) -> str:
+    with suppress(ValueError):  # the model says what is wrong with the type
+        if generation := catalog.accelerator(catalog.canonical_accelerator(accelerator)).generation:
+            return ((capacity == "flex-start" and generation.flex_start_zones) or generation.zones).split()[0]
+    return "us-west4-a"
+
+
+def _workload(root: Path, name: str) -> str:
+    if name == scaffold.EXAMPLE or (root / "workloads" / name / "workload.yaml").is_file():
+        return name
+    if Path(name, "workload.yaml").is_file():
+        return os.path.relpath(name, root)
+    raise TpustackError(f"--workload {name}: no workload.yaml is there. Leave the option out to get an example.")
+
+
+def _create(workspace: Workspace, wanted: Translation | None) -> None:
+    root = workspace.root
+    written = scaffold.write_project(root) + scaffold.write_aids(root)
+    if not (root / ".venv" / "bin" / "pulumi-resource-tpustack").exists():
+        terminal.warn(f"Pulumi runs {root / '.venv'}, which lacks tpustack. Install it there.")
+    exists = _find_stack(workspace)
+    if wanted and exists:
+        # Every tpustack project has one name, so two folders would share this state, and replace each other's TPU.
+        raise TpustackError(
+            f"Your Pulumi backend already has a stack {workspace.name}, perhaps of another folder. "
+            f"Choose another name: tpustack init {shlex.quote(os.path.relpath(root))} -s NAME"
+        )
+    if wanted:
+        written += _write_stack(workspace, wanted)
+    for path in written:
+        print(f"wrote {os.path.relpath(path)}", flush=True)
+    empty_passphrase = exists is not None and backend.select_or_create(workspace, exists)
+    print(f"\nNext:\n{table([['', *step] for step in _next_steps(workspace, exists is not None, empty_passphrase)])}")
+
+
+def _find_stack(workspace: Workspace) -> bool | None:
+    """Whether the backend has the stack; None when there is no Pulumi CLI to ask."""
+    try:
+        link_into_environment()
+    except NoEngineError as error:
+        terminal.warn(f"{error}\n`check` and `rehearse` work without it.")
+        return None
+    backend.log_in(workspace, terminal)
+    return backend.has_stack(workspace)
+
+
+def _write_stack(workspace: Workspace, wanted: Translation) -> list[Path]:
+    example = wanted.config["tpustack:workload"] == scaffold.EXAMPLE
+    written = scaffold.write_example(workspace.root) if example else []
+    text = scaffold.schema_line("../schemas/stack.json") + stack_text(wanted.config)
+    path = stack_path(workspace.root, workspace.name)
+    for note in wanted.notes:
+        terminal.note(note)
+    if wanted.dropped:
+        terminal.warn(f"Not carried over, since no key holds them: {', '.join(wanted.dropped)}.")
+    return written + scaffold.write_new(path.parent, {path.name: text})
+
+
+def _next_steps(workspace: Workspace, has_engine: bool, empty_passphrase: bool) -> list[list[str]]:
+    stack = read_stack(workspace.root, workspace.name)
+    google = stack.config.target == "gcp"
+    cost = stack.config.tpu.hourly_cost
+    price = f", at about ${cost:,.2f} per hour" if cost and google else ""
+    steps = [
+        (
+            workspace.root not in (Path.cwd(), *Path.cwd().parents),
+            f"cd {shlex.quote(os.path.relpath(workspace.root))}",
+            "",
+        ),
+        (has_engine and not shutil.which("pulumi"), "source .venv/bin/activate", "puts pulumi on your PATH"),
+        (True, "tpustack rehearse" + f" -s {workspace.name}" * (not has_engine), "trains on this machine, for free"),
+        (not has_engine, f"tpustack init -s {workspace.stack}", "again, once Pulumi is installed"),
+        (empty_passphrase, "export PULUMI_CONFIG_PASSPHRASE=", "with no terminal to ask on, it was left empty"),
+        (not stack.project, "pulumi config set gcp:project PROJECT", "names your Google Cloud project"),
+        (google, "tpustack doctor", "checks credentials, permissions and the zone"),
+        (True, "pulumi up", f"gets the {stack.config.tpu.accelerator}{price}, and starts the job"),
+        (True, "pulumi destroy", "gives it back"),
+    ]
+    return [[command, why and f"# {why}"] for needed, command, why in steps if needed]

@@ -1,0 +1,1 @@
+../../../../workloads/jax-digits/workload.yaml

@@ -1,0 +1,80 @@
+"""One life of a stack under the real engine: against the rehearsal, and with `make test-live` against Google Cloud.
+
+The live run buys the smallest spot slice in the project that TPUSTACK_LIVE_PROJECT names. TPUSTACK_LIVE_ZONE and
+TPUSTACK_LIVE_ACCELERATOR choose another.
+"""
+
+import json
+import os
+import secrets
+import signal
+
+import pytest
+
+from tpustack import targets
+from tpustack.cloud.storage import Bucket
+from tpustack.cloud.tpu import TpuApi
+from tpustack.config.names import OWNER_LABEL
+from tpustack.config.stack_file import read_stack
+from tpustack.engine.workspace import Workspace
+
+PATIENCE = 3600
+
+
+@pytest.fixture(params=["rehearsal", pytest.param("google", marks=[pytest.mark.live, pytest.mark.timeout(0)])])
+def place(request, project, monkeypatch):
+    """The project with a stack for one of the two clouds, which is destroyed whatever the test does."""
+    tpu = {"accelerator": "v5litepod-1", "zone": "us-west4-a", "capacity": "spot", "queue_limit": "20m"}
+    if request.param == "google":
+        if not os.environ.get("TPUSTACK_LIVE_PROJECT"):
+            pytest.fail("This spends money. Name a project: TPUSTACK_LIVE_PROJECT=ID make test-live", pytrace=False)
+        tpu |= {key: os.environ.get(f"TPUSTACK_LIVE_{key.upper()}", tpu[key]) for key in ("accelerator", "zone")}
+        project.configure(target=None, **{"gcp:project": os.environ["TPUSTACK_LIVE_PROJECT"]})
+        project.workload(framework="jax", python=None, run="python -c 'import jax; print(jax.devices(\"tpu\"))'")
+        monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "")
+    else:
+        request.getfixturevalue("cloud")
+    request.getfixturevalue("engine")
+    # The time limit frees the slice even if this machine is switched off.
+    bucket = {"name": f"tpustack-live-{secrets.token_hex(6)}", "retain": False}
+    project.configure(tpu=tpu, bucket=bucket, job={"wait": True, "ttl": "1h"})
+    project.pulumi("stack", "init", "dev")
+    by_hand = (
+        f"PULUMI_BACKEND_URL={project.backend.as_uri()} PULUMI_CONFIG_PASSPHRASE= pulumi -C {project.root} destroy"
+    )
+    print(f"If this test is killed, clean up with: {by_hand}")
+    yield project
+    if Workspace(project.root, "dev").resources(secrets=False):
+        pulumi(project, "destroy")
+
+
+def pulumi(project, verb, *flags):
+    command = project.start("pulumi", verb, "--yes", "--skip-preview", *flags)
+    try:
+        command.wait(PATIENCE)
+    finally:
+        if command.poll() is None:  # as Ctrl-C would, so that the state is saved and unlocked for `destroy`
+            command.send_signal(signal.SIGINT)
+            command.wait()
+    return command.finish()
+
+
+def test_up_trains_a_second_up_changes_nothing_and_destroy_leaves_nothing(place):
+    stack, workspace = read_stack(place.root, "dev"), Workspace(place.root, "dev")
+    cloud = targets.connect(stack.config.target, stack.project, stack.impersonate)
+    api, zone, bucket = TpuApi(cloud), stack.config.tpu.zone[0], Bucket(cloud, stack.config.bucket.name)
+
+    pulumi(place, "up")
+    assert json.loads(place.pulumi("stack", "output", "job", "--json"))["status"] == "succeeded"
+    (owner,) = [one["outputs"]["owner"] for one in workspace.resources(secrets=False) if one["type"].endswith(":Claim")]
+
+    def held():
+        return [one.state for one in (*api.requests(zone), *api.nodes(zone)) if one.labels.get(OWNER_LABEL) == owner]
+
+    assert held() == ["ACTIVE", "READY"]
+    assert list(bucket.names(""))
+
+    pulumi(place, "up", "--expect-no-changes")
+
+    pulumi(place, "destroy")
+    assert (held(), bucket.location(), workspace.resources(secrets=False)) == ([], None, [])

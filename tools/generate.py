@@ -1,0 +1,80 @@
+"""Writes schemas/*.json and the tables of keys in docs/config.md from the models. Run it after changing one."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpustack.config import catalog, document
+from tpustack.config.schema import Schema, schema_files, stack_schema, workload_schema
+from tpustack.hooks import tree
+
+ROOT = Path(__file__).parent.parent
+PAGE = "docs/config.md"
+_BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_WORDS = {"string": "text", "boolean": "true or false", "integer": "number", "object": "mapping"}
+
+
+def _forms(schema: Schema) -> list[Schema]:
+    forms = [form for option in schema.get("anyOf", []) for form in _forms(option)]
+    return forms or ([] if schema.get("type") == "null" else [schema])
+
+
+def _kind(form: Schema) -> str:
+    if "enum" in form:
+        return ", ".join(f"`{choice}`" for choice in form["enum"])
+    if "$ref" in form:
+        return "mapping"
+    if form.get("title") == "duration":
+        return "duration"
+    return "list" if form["type"] == "array" else _WORDS.get(str(form["type"]), "text")
+
+
+def _rows(model: Schema, models: Schema, prefix: str = "") -> Iterator[list[str]]:
+    for key, schema in model["properties"].items():
+        forms, default = _forms(schema), schema.get("default")
+        shown = "" if default in (None, [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
+        kinds = " or ".join(dict.fromkeys(map(_kind, forms)))
+        yield [
+            f"`{prefix}{key}`",
+            kinds,
+            "required" if key in model.get("required", []) else shown,
+            schema["description"],
+        ]
+        if reference := next((form["$ref"] for form in forms if "$ref" in form), None):
+            yield from _rows(models[reference.rpartition("/")[2]], models, f"{prefix}{key}.")
+
+
+def _table(heads: str, rows: Iterator[list[str]] | list[list[str]]) -> str:
+    names = heads.split("|")
+    return "".join(f"| {' | '.join(row)} |\n" for row in [names, ["---"] * len(names), *rows])
+
+
+def _generations() -> Iterator[list[str]]:
+    for family, generation in catalog.GENERATIONS.items():
+        prices = "; ".join(f"{region} {full:g} / {spot:g}" for region, (full, spot) in generation.prices.items())
+        yield [family, f"`{generation.runtime}`", ", ".join(generation.zones.split()), prices]
+
+
+def generated_files() -> dict[str, str]:
+    stack, workload, heads = stack_schema(), workload_schema(), "Key|Value|Default|Meaning"
+    limits = [
+        ["Size of a stack or workload file", f"{document.MAX_BYTES // 1024} KiB"],
+        ["Nesting", f"{document.MAX_DEPTH} levels"],
+        ["Values, counting each use of an alias", f"{document.MAX_VALUES:,}"],
+        ["The code folder, after `.gitignore`", f"{tree.MAX_BYTES // 10**6:,} MB and {tree.MAX_FILES:,} files"],
+    ]
+    blocks = {
+        "stack": _table(heads, _rows(stack["properties"]["config"], stack["$defs"])),
+        "workload": _table(heads, _rows(workload, workload["$defs"])),
+        "limits": _table("What|Limit", limits),
+        "catalog": _table("Generation|Default runtime|Zones|USD per chip-hour, on demand / spot", _generations()),
+    }
+    page = _BLOCK.sub(lambda block: block[1] + blocks[block[2]] + block[3], (ROOT / PAGE).read_text(encoding="utf-8"))
+    return {PAGE: page, **schema_files()}
+
+
+if __name__ == "__main__":
+    for name, text in generated_files().items():
+        (ROOT / name).parent.mkdir(exist_ok=True)
+        (ROOT / name).write_text(text, encoding="utf-8")
