@@ -167,6 +167,8 @@ TWO_ZONES = "[us-west4-a, us-central1-a]"
         (stack("secrets: [TOKEN]"), "6: tpustack:secrets", "pulumi config set --secret"),
         (STACK.replace("    zone", "\tzone"), "4: not valid YAML", "Use spaces, not tabs"),
         (STACK.replace("    zone", "\xa0\xa0\xa0\xa0zone"), "4", "no-break space"),
+        (f"```yaml\n{STACK}```\n", "1: not valid YAML", "Remove the ``` lines"),
+        (stack(boot_disk="{image: mine}"), "5: tpustack:tpu.boot_disk.image", "projects/PROJECT/global/images/NAME"),
         (STACK.encode() + b"# caf\xe9\n", "6", "Save the file as UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) and value[0].isdigit() else "",
@@ -192,7 +194,7 @@ def test_a_mistake_in_a_stack_gets_one_message_with_file_key_and_fix(refusal, te
         ("framework: jax\nrehearsal: {rnu: x}", "3: rnu", "Did you mean 'run'?"),
         ("framework: jax\nenv: {TPUSTACK_JOB: x}", "3: env.TPUSTACK_JOB", "Choose another"),
         ("framework: jax\nrequirements: {flax: 1}", "3: requirements", "Write a list"),
-        ("framework: jax\nsource: {git: http, commit: " + "a" * 40 + "}", "3: source.git", "a git URL"),
+        ("framework: jax\nsource: {git: https://me:key@host/r, commit: " + "a" * 40 + "}", "3: source.git", "`token`"),
     ],
 )
 def test_a_mistake_in_a_workload_gets_one_message_with_file_key_and_fix(refusal, keys, place, fix):
@@ -281,5 +283,5 @@ def test_the_program_and_the_commands_read_a_stack_alike(project, engine):
     path.write_text(f"{salt}\n{stack('target: local', capcity='spot')}")
     message = project.tpustack("check", code=1).strip()
     previewed = project.pulumi("preview", code=True)
-    assert message in previewed
-    assert (previewed.count("error"), "Traceback" in previewed) == (1, False), previewed
+    diagnostics = previewed.partition("Diagnostics:")[2].partition("Resources:")[0]
+    assert [line.strip() for line in diagnostics.strip().splitlines()[1:]] == [message]

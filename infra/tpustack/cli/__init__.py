@@ -1,6 +1,7 @@
 """Entry point: the `tpustack` command. Each command imports what it needs when it runs, to start quickly."""
 
 import gc
+import io
 import os
 import sys
 
@@ -37,6 +38,8 @@ for command in (
 
 def main() -> None:
     gc.set_threshold(50_000)  # the default spends a tenth of a short command on collecting during imports
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks is no reason to fail
     code = 0
     try:
         app()

@@ -106,12 +106,19 @@ def load_document(path: Path, name: str) -> Document:
         document.data = _Reader(document, text).read()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tabbed = "\t" in "".join(text.split("\n")[line : line + 1])
-        fix = "Use spaces, not tabs" if tabbed else "Check the indentation, and quote values that contain ': ' or ' #'"
+        fix = _syntax_fix("".join(text.split("\n")[line : line + 1]))
         raise ConfigError(f"{name}:{line + 1}: not valid YAML: {error.problem}. {fix}.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{name}: holds control characters. Save the file as plain UTF-8 text.") from None
     return document
+
+
+def _syntax_fix(line: str) -> str:
+    if line.startswith("```"):
+        return "Remove the ``` lines, which belong to Markdown"
+    if re.match(r" *\t", line):
+        return "Use spaces, not tabs"
+    return "Check the indentation, and quote values that contain ': ' or ' #'"
 
 
 class _Reader(yaml.SafeLoader):

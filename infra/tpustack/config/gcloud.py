@@ -138,6 +138,7 @@ def _capacity(flags: _Flags, zone: str, result: Translation) -> dict[str, Any]:
         if owner := flags.last(f"reservation-host-{host}"):
             reservation = f"{host}s/{owner}/locations/{zone}/reservations/-"
     capacity = {"standard": None, "reservation-bound": "reserved"}.get(model, model)
+    result.dropped += ["--provisioning-model=reservation-bound"] * (model == "reservation-bound")
     if flags.last("reserved") or reservation:
         capacity = "reserved"
     for flag in ("spot", "preemptible", "best-effort"):

@@ -38,8 +38,8 @@ Creation = Literal["queued", "direct", "existing"]
 class BootDisk(Section):
     size_gb: int | None = Field(None, ge=10)
     """Size of each worker's boot disk."""
-    image: str | None = None
-    """A Compute Engine image to boot instead of the runtime's own."""
+    image: Annotated[str, matching(r".*projects/.+/images/.+", "projects/PROJECT/global/images/NAME")] | None = None
+    """A Compute Engine image, by full path, to boot instead of the runtime's own."""
     kms_key: str | None = None
     """A Cloud KMS key to encrypt the disk with."""
 

@@ -1,6 +1,7 @@
 """workload.yaml: what to install and run. It knows nothing of the hardware."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -12,7 +13,7 @@ from tpustack.config.fields import Section, Text, VariableName, Variables, lower
 
 
 def _git_url(url: str) -> str:
-    if url.startswith("-") or (url.startswith("http") and "@" in url.split("/")[2:3][0]):
+    if url.startswith("-") or re.match(r"https?://[^/]*@", url):
         raise ValueError("use a plain git URL. For a private repository, name a secret in `token`")
     return url
 

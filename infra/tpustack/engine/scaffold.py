@@ -63,6 +63,6 @@ def schema_line(path: str) -> str:
 
 
 def is_project(folder: Path) -> bool:
-    """Not any Pulumi project: one that loads our plugin."""
+    """Not any Pulumi project: one that loads our plugin, and keeps its stack files where the commands look."""
     path = folder / "Pulumi.yaml"
-    return path.is_file() and b"tpustack" in path.read_bytes()
+    return path.is_file() and all(word in path.read_bytes() for word in (b"tpustack", b"stackConfigDir"))

@@ -7,6 +7,7 @@ from aiohttp import web
 from tpustack.rehearsal import tokens
 from tpustack.rehearsal.faults import StatusError
 from tpustack.rehearsal.web import FLEET, WORLD, require_api
+from tpustack.rehearsal.world import Json
 
 routes = web.RouteTableDef()
 
@@ -22,11 +23,11 @@ async def project(request: web.Request) -> web.Response:
 async def firewalls(request: web.Request) -> web.Response:
     require_api(request, "compute")
     world = request.app[WORLD]
-    rules = [{"allows": [{"protocol": "tcp", "ports": ["22"]}], "sourceRanges": world.faults.ssh_sources}]
+    rules: list[Json] = [{"allows": [{"protocol": "tcp", "ports": ["22"]}], "sourceRanges": world.faults.ssh_sources}]
     rules += [resource["properties"] for resource in world.resources.values() if resource["type"].endswith(":Firewall")]
     shown = [
         {
-            "allowed": [{"IPProtocol": entry.pop("protocol"), **entry} for entry in map(dict, rule["allows"])],  # type: ignore[arg-type]
+            "allowed": [{"IPProtocol": entry.pop("protocol"), **entry} for entry in map(dict, rule["allows"])],
             **{key: rule[key] for key in ("sourceRanges", "targetTags") if rule.get(key)},
         }
         for rule in rules
