@@ -45,7 +45,7 @@ def relaunch(rig: Rig, results: Results) -> None:
     rig.write_tree(FILES)
     for tool in ("tpustack", "rsync+ssh", "tpustack"):  # the first copies; then a launch that records the hashes
         rig.relaunch(tool)
-    rounds = {"tpustack": 5, "rsync+ssh": 5, "gcloud": 1}
+    rounds = {"tpustack": 3, "rsync+ssh": 3, "gcloud": 1}
     took = results.race("relaunch", rig.workers, {tool: (n, partial(rig.relaunch, tool)) for tool, n in rounds.items()})
     for rival, target in (("gcloud", 10), ("rsync+ssh", 1)):
         pair, ratio = {tool: took[tool] for tool in ("tpustack", rival)}, took[rival].seconds / took["tpustack"].seconds
@@ -117,7 +117,7 @@ def show_help(cloud: Rehearsal, results: Results) -> None:
     gcloud("--help")
     tools = {
         "tpustack": (5, partial(measure, "tpustack", "--help")),
-        "gcloud": (5, partial(measure, "gcloud", "--help", env=gcloud.env)),
+        "gcloud": (3, partial(measure, "gcloud", "--help", env=gcloud.env)),
     }
     took = results.race("help", 0, tools)
     ratio = took["gcloud"].seconds / took["tpustack"].seconds

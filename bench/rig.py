@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from bench.results import Sample, measure
 from support.driver import Driver
@@ -77,7 +78,8 @@ class Rig:
         self.cloud, self.project = cloud, project
         self.driver = Driver(project, cloud)
         project.configure(workload=None)
-        self.driver.up()
+        with patch("tpustack.hooks.setup.prepare_slice"):  # it installs the agent, which `run` also does
+            self.driver.up()
         project.configure(workload="job")
         resources = [{"type": entry.kind, "outputs": entry.outputs} for entry in self.driver.state.values()]
         deployment = deployment_of(resources)
@@ -86,7 +88,7 @@ class Rig:
         self.homes = self.driver.homes()
         self.workers = len(self.homes)
         self._chance = random.Random(0)
-        self._edits = 0
+        self._files = self._edits = 0
         self._node = [deployment.pod["nodes"][0], f"--zone={deployment.pod['zone']}"]
         config = subprocess.run(["tpustack", "ssh", "-s", "dev", "--config"], capture_output=True, check=True)
         Path("ssh_config").write_bytes(config.stdout)
@@ -117,7 +119,10 @@ class Rig:
         return self.parallel(f"{_SSH} dev-$0 true")
 
     def write_tree(self, files: int) -> None:
-        """Text that compresses to about half, in folders of 50 files. No two files are alike, nor like earlier ones."""
+        """Text that compresses to about half, in folders of 50 files. Trees of different sizes share no content."""
+        if files == self._files:
+            return
+        self._files = files
         for index in range(files):
             path = self.project.code / f"package{index // 50}" / f"module{index}.py"
             path.parent.mkdir(exist_ok=True)

@@ -63,7 +63,8 @@ def syncer(request, driver, project, monkeypatch):
         yield made
 
 
-def test_every_kind_of_edit_arrives(syncer, project):
+def test_every_kind_of_edit_arrives(syncer, project, monkeypatch):
+    monkeypatch.setattr(tree, "_BATCH_BYTES", 1000)
     code = project.code
     for name in ("a.py", "twin.py", "deep/er/b.py", "swap", "folder/inner", "sp ace/é'$.txt", os.fsdecode(b"\xff")):
         project.write(name, "same")

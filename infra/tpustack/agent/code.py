@@ -6,6 +6,7 @@ A pack is a .tar.gz whose members are named by content hash.
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import shutil
@@ -120,9 +121,12 @@ def unpack(folder: str, writes: Json, packs: Iterator[IO[bytes]]) -> None:
         pack.seek(0)
         with tarfile.open(fileobj=pack, mode="r:gz") as tar:
             for member in tar:
-                for name in by_content.pop(member.name, []):
-                    content = tar.extractfile(member)
-                    assert content
+                names, content = by_content.pop(member.name, []), tar.extractfile(member)
+                assert content
+                if len(names) > 1:  # going back in a compressed file would read it again from its start
+                    content = io.BytesIO(content.read())
+                for name in names:
+                    content.seek(0)
                     try:
                         _write(f"{folder}/{name}", writes[name][1], content)
                     except (IsADirectoryError, NotADirectoryError, FileExistsError):

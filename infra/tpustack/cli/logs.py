@@ -54,8 +54,9 @@ def _from_workers(session: "Session", selection: str | None, name: str | None, a
     if not reachable:
         return False
     session.keep_watch(pod)
-    seen = pod.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": False}), reachable[:1])
-    (known,) = seen.values()
+    # All are asked, so that their agents have started and identical lines then arrive together.
+    seen = pod.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": False}), reachable)
+    known = seen[reachable[0].index]
     name = name or known["job"].get("name")
     attempt = attempt or known["attempts"].get(name)
     if not (name and attempt):
@@ -83,7 +84,7 @@ def _archive(
     if records and current:
         return records, name or current.name
     plan = make_plan(workspace.root, read_stack(workspace.root, workspace.name))
-    name = name or (plan.job and plan.job.name)
+    name = name or (plan.job.name if plan.job else None)
     if not (plan.bucket and name):
         raise TpustackError(f"{absence} Logs outlive a slice only with a bucket and a workload.")
     cloud = targets.connect(plan.stack.config.target, plan.stack.required_project(), plan.stack.impersonate)

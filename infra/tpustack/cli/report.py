@@ -94,7 +94,7 @@ def _slice(health: Health) -> Json:
     return {
         "name": first and first.name,
         "zone": first and first.zone,
-        "accelerator": first and (health.nodes or [first])[0].node_body.get("acceleratorType"),
+        "accelerator": first and next(iter(health.nodes), first).node_body.get("acceleratorType"),
         "state": "lost" if health.lost else health.phase,
         "detail": health.detail,
         "request": health.request and health.request.state,

@@ -1,7 +1,7 @@
 """A folder of code as a manifest: what .gitignore leaves, each file named by its content."""
 
+import gzip
 import hashlib
-import io
 import json
 import os
 import stat
@@ -9,9 +9,11 @@ import tarfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,8 @@ MAX_BYTES = 1000 * 10**6
 MAX_FILES = 100_000
 _NEVER_SENT = {".git", ".tpustack", ".venv", "__pycache__"}
 _LINK = 0
+_BATCH_BYTES = 2 << 20
+_PACKERS = 4
 
 Manifest = dict[str, list[Any]]  # path: [content hash, mode, size], as the agent's `code` module reads it
 _Ignores = list[tuple[str, int, IgnoreFile]]  # a path's prefix to add, how much of it to drop, and the patterns
@@ -48,13 +52,26 @@ class Tree:
         raise TpustackError(f"{name} changed while it was being sent. Launch again.")
 
     def pack(self, names: list[str], file: IO[bytes]) -> None:
-        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.USTAR_FORMAT) as tar:
-            for content_hash, name in {self.files[name][0]: name for name in names}.items():
-                member = tarfile.TarInfo(content_hash)
-                content = self.read(name)
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
+        """One tar archive, as a series of gzip members that are compressed on several cores."""
+        batches: dict[int, list[str]] = {}
+        size = 0
+        for name in {self.files[name][0]: name for name in names}.values():
+            batches.setdefault(size // _BATCH_BYTES, []).append(name)
+            size += self.files[name][2] + tarfile.BLOCKSIZE
+        waiting = iter(batches.values())
+        with ThreadPoolExecutor(_PACKERS) as pool:
+            while turn := list(islice(waiting, _PACKERS)):  # a few at a time, to bound memory
+                file.writelines(pool.map(self._compressed, turn))
+        file.write(gzip.compress(bytes(2 * tarfile.BLOCKSIZE)))
         file.flush()
+
+    def _compressed(self, names: list[str]) -> bytes:
+        parts = []
+        for name in names:
+            member, content = tarfile.TarInfo(self.files[name][0]), self.read(name)
+            member.size = len(content)
+            parts += [member.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % tarfile.BLOCKSIZE)]
+        return gzip.compress(b"".join(parts), 1, mtime=0)
 
 
 def scan(folder: Path, remember: bool = False) -> Tree:

@@ -50,9 +50,8 @@ async def serve_openssh(machine: "Machine", connection: socket.socket) -> None:
     with connection:
         connection.setblocking(True)
         command = [shutil.which("sshd") or "/usr/sbin/sshd", "-i", "-e", "-f", str(system / "sshd_config")]
-        process = subprocess.Popen(
-            command, stdin=connection, stdout=connection, stderr=subprocess.DEVNULL, env=machine.variables
-        )
+        link = connection.fileno()
+        process = subprocess.Popen(command, stdin=link, stdout=link, stderr=subprocess.DEVNULL, env=machine.variables)
     await _ended(process)
 
 
