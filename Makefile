@@ -21,13 +21,13 @@ test: setup
 	$(BIN)/pytest -n 3 --dist worksteal
 
 test-heavy: setup
-	$(BIN)/pytest -m heavy
+	$(BIN)/pytest -m heavy -n 2 --dist worksteal
 
 test-live: setup
 	$(BIN)/pytest -m live -s
 
 chaos: setup
-	$(BIN)/pytest -m chaos -s
+	$(BIN)/pytest -m chaos -n 3 --dist worksteal
 
 bench: setup
 	$(BIN)/python -m bench

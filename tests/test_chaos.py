@@ -1,6 +1,5 @@
 """Random sequences of commands, edits and faults over the real lifecycles."""
 
-import os
 import random
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ import pytest
 
 from support.waiting import until
 from tpustack.errors import TpustackError
+from tpustack.hooks import steps
 
 ZONES = ["us-east5-a", "us-east5-b"]
 CALLS = [
@@ -72,13 +72,13 @@ class Sequence:
         when, times = self.chance.choice(["before", "after"]), self.chance.choice([1, 3, 50])
         self.driver.faults(errors=[{"call": call, "code": code, "when": when, "times": times, "who": "user"}])
 
-    def run(self, steps):
+    def run(self, count):
         moves = (
             [self.up] * 3
             + [self.cancel, self.edit] * 2
             + [self.replace, self.refresh, self.destroy, self.preempt, self.fail]
         )
-        for move in [self.chance.choice([self.up, self.cancel]), *self.chance.choices(moves, k=steps)]:
+        for move in [self.chance.choice([self.up, self.cancel]), *self.chance.choices(moves, k=count)]:
             self.history.append(move.__name__)
             move()
             assert set(self.driver.cloud.control("state")["most_slices"].values()) <= {1}, self.history
@@ -89,13 +89,17 @@ class Sequence:
 
 
 @pytest.fixture
-def play(driver, project, tmp_path):
+def play(driver, project, tmp_path, monkeypatch):
+    # Grants and installs take most of the time, and have no part in these invariants. The steps run, but are empty.
+    project.configure(manage=dict.fromkeys(("apis", "service_account", "firewall"), False))
+    monkeypatch.setattr(steps, "script", lambda name: "")
+
     def run(seeds):
         project.workload(run=TRAINER.format(mark=tmp_path / "two-trainers"))
         driver.faults(step_seconds=0, timing={"poll": 0.02, "api_retry": 0.05, "settle": 0})
         for seed in seeds:
             project.configure(tpu={"accelerator": "v6e-1", "zone": ZONES, "labels": None}, job=None)
-            Sequence(driver, seed, tmp_path / "two-trainers").run(steps=5)
+            Sequence(driver, seed, tmp_path / "two-trainers").run(count=5)
 
     return run
 
@@ -105,6 +109,6 @@ def test_a_few_sequences(play):
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("first", range(0, int(os.environ.get("TPUSTACK_CHAOS_SEQUENCES", 1000)), 25))
+@pytest.mark.parametrize("first", range(0, 1000, 25))
 def test_many_sequences(play, first):
     play(range(first, first + 25))

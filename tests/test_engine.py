@@ -140,7 +140,8 @@ def test_a_direct_node_shows_no_drift_after_gcloud_adds_its_key(stack, cloud):
     (node,) = map(Node, cloud.control("state")["nodes"])
     keys = node.metadata["ssh-keys"] + "\nsomeone:ssh-ed25519 AAAA someone"
     TpuApi(cloud.cloud("rehearsal")).patch(node, {"metadata": {"ssh-keys": keys}})
-    stack.pulumi("preview", "--refresh", "--expect-no-changes")
+    stack.pulumi("refresh")
+    stack.pulumi("preview", "--expect-no-changes")
     stack.pulumi("destroy")
     assert held(cloud) == ([], [])
 

@@ -106,7 +106,7 @@ def test_the_exact_resources_and_request_of_a_default_stack(declare):
     node = {
         "acceleratorType": "v4-16",
         "runtimeVersion": "tpu-ubuntu2204-base",
-        "labels": labels | {"tpustack-hardware": "HARDWARE"},
+        "labels": labels | {"tpustack-hardware": "ee0dc992607c94f12404c64175189ec0"},
         "tags": [TAG],
         "metadata": {"ssh-keys": "tpustack:ssh-ed25519 AAAA tpustack"},
         "networkConfig": {"enableExternalIps": True},

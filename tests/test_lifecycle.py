@@ -4,6 +4,7 @@ import pytest
 
 from support.waiting import is_alive, until
 from tpustack.cloud.http import Service
+from tpustack.cloud.tpu import Node, TpuApi
 from tpustack.errors import TpustackError
 
 
@@ -27,15 +28,19 @@ def test_each_edit_reruns_only_what_it_touches(driver, project):
 
 
 def test_labels_and_limits_keep_the_slice_and_the_job(driver, project):
-    project.configure(tpu={"labels": {"team": "a", "old": "x"}})
+    project.configure(tpu={"labels": {"team": "a", "old": "x"}, "tags": ["old"]})
     project.workload(run="exec sleep 600")
     driver.up()
     nodes = driver.outputs("Slice")["pod"]["node_ids"]
+    (node,) = map(Node, driver.cloud.control("state")["nodes"])
+    TpuApi(driver.connection).patch(node, {"tags": [*node.body["tags"], "admins"]})
+    project.configure(tpu={"tags": ["new"]})
     project.configure(tpu={"labels": {"team": "b"}, "queue_limit": "5h", "runtime": "tpu-ubuntu2204-base"})
     assert driver.up() == {"Slice": "update", "Job": "update"}
     (node,) = driver.cloud.control("state")["nodes"]
     assert [node["id"]] == nodes
     assert (node["labels"]["team"], "old" in node["labels"]) == ("b", False)
+    assert node["tags"][:-1] == ["admins", "new"]
     assert driver.outputs("Job")["attempt"] == 1
 
 

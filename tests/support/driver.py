@@ -36,7 +36,7 @@ def run_program(root, mocks, stack="dev", secrets=None, preview=False, monitor=N
     async def declare():
         config = yaml.safe_load((root / "stacks" / f"Pulumi.{stack}.yaml").read_text())["config"]
         pulumi.runtime.set_all_config({k: v if isinstance(v, str) else json.dumps(v) for k, v in config.items()})
-        pulumi.runtime.set_mocks(mocks, "tpustack", stack, preview, monitor)
+        pulumi.runtime.set_mocks(mocks, "tpustack", stack, preview, monitor=monitor)
         try:
             TpuStack("main", secrets=secrets)
         finally:

@@ -73,7 +73,7 @@ def run_timer(site: Json) -> None:
         if int(metadata("instance/attributes/agent-worker-number")) >= _TIMERS_PER_NODE:
             return
     google = Google(site)
-    policy = {"ttl": site["ttl"], "digest": site.get("digest")}
+    policy = {"ttl": site.get("ttl"), "digest": site.get("digest")}
     dated = False
     while True:
         with suppress(OSError, ValueError):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tpustack.cli.session import Session
     from tpustack.cloud.records import JobRecord, Records
     from tpustack.engine.workspace import Workspace
+    from tpustack.hooks.lines import Sink
     from tpustack.hooks.pod import Pod
     from tpustack.hooks.worker import Worker
 
@@ -106,12 +107,12 @@ def exit_code(record: "JobRecord | None") -> int:
     return 0 if record and record.status == "succeeded" else (record and record.code) or 1
 
 
-def follow_to_end(pod: "Pod", workers: "list[Worker]", name: str, attempt: int) -> int:
+def follow_to_end(pod: "Pod", workers: "list[Worker]", name: str, attempt: int, sink: "Sink | None" = None) -> int:
     """Returns the job's exit code."""
     from tpustack.cli.output import print_lines, terminal
     from tpustack.hooks import logs as streams
 
-    record = streams.follow(pod, workers, name, attempt, print_lines)
+    record = streams.follow(pod, workers, name, attempt, sink or print_lines)
     if record:
         terminal.note(record.describe())
     return exit_code(record)

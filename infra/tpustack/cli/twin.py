@@ -1,6 +1,7 @@
 """A stack's local twin: a private project under .tpustack/ with its own backend and cloud."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from tpustack.cli.logs import exit_code, follow_to_end
-from tpustack.cli.output import terminal
+from tpustack.cli.output import print_lines, terminal
 from tpustack.cli.run import read_secrets
 from tpustack.cli.session import Session
 from tpustack.cli.watcher import Watcher
@@ -31,6 +32,14 @@ _LIMITS = (
     "It ran on CPU devices, against a stand-in for Google Cloud."
 )
 _NOTICE = 2
+# JAX's CPU collectives announce every connection, from several threads at once. A TPU prints none of it.
+_GLOO = re.compile(rb"(\[Gloo\] Rank |is connected to|peer ranks\.|Expected number of connected peer ranks is :)")
+
+
+def _print_without_gloo(workers: list[int], lines: list[bytes]) -> None:
+    print_lines(
+        workers, [line for line in lines if not _GLOO.search(line) or _GLOO.sub(b"", line).strip(b" 0123456789")]
+    )
 
 
 class Twin:
@@ -154,7 +163,7 @@ class Twin:
             pod, workers = session.pod()
             with pod:
                 job = workers[0].call("jobs.inspect", {"with_memo": False})["job"]
-                return follow_to_end(pod, workers, job["name"], job["attempt"])
+                return follow_to_end(pod, workers, job["name"], job["attempt"], _print_without_gloo)
         except SliceLostError as error:
             records = session.records()
             record = records and records.job()  # it may have ended, and the slice released itself
@@ -164,7 +173,8 @@ class Twin:
     def _pulumi(self, workspace: Workspace, verb: str) -> int:
         terminal.note(f"$ pulumi {verb} --stack {workspace.stack}")
         with subprocess.Popen(
-            [find_pulumi(), verb, "--yes", "--skip-preview", "--stack", workspace.stack], cwd=workspace.root
+            [find_pulumi(), verb, "--yes", "--skip-preview", "--suppress-outputs", "--stack", workspace.stack],
+            cwd=workspace.root,
         ) as process:
             try:
                 return process.wait()

@@ -90,6 +90,8 @@ class Component(pulumi.ComponentResource):
     def google(self, kind: Callable[..., R], name: str, options: dict[str, Any] | None = None, /, **inputs: Any) -> R:
         """Declare a pulumi-gcp resource, after the API services."""
         ours = pulumi.ResourceOptions(parent=self, provider=self.base.gcp, depends_on=list(self.base.services))
+        # Names are fixed, so a replacement that came first would clash, or be undone by the delete after it.
+        ours.delete_before_replace = True
         resource = kind(f"{self.base.name}-{name}", **inputs, opts=ours.merge(pulumi.ResourceOptions(**options or {})))
         self.base.declared[name] = resource
         return resource

@@ -29,7 +29,6 @@ class Network(Component):
         self.google(
             gcp.compute.Firewall,
             f"firewall-{purpose}",
-            {"delete_before_replace": True},
             name=pulumi.Output.concat(self._tag, f"-{purpose}"),
             project=self._host,
             network=self._path,
@@ -40,11 +39,10 @@ class Network(Component):
 
     def _nat(self, region: str, subnetwork: str) -> None:
         where: dict[str, Any] = {"name": self._tag, "project": self._host, "region": region}
-        router = self.google(gcp.compute.Router, "router", {"delete_before_replace": True}, network=self._path, **where)
+        router = self.google(gcp.compute.Router, "router", network=self._path, **where)
         self.google(
             gcp.compute.RouterNat,
             "nat",
-            {"delete_before_replace": True},
             router=router.name,
             nat_ip_allocate_option="AUTO_ONLY",
             source_subnetwork_ip_ranges_to_nat="LIST_OF_SUBNETWORKS",

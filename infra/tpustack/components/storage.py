@@ -45,6 +45,7 @@ class Storage(Component):
             return []
         options = {
             "retain_on_delete": config.retain,
+            "delete_before_replace": False,
             "ignore_changes": ["location"],
             "import_": name if location else None,
         }

@@ -59,7 +59,7 @@ class Tpu(Component):
         return self.google(
             gcp.tpu.V2Vm,
             "node",
-            {"depends_on": [sweep], "delete_before_replace": True, "ignore_changes": ignored},
+            {"depends_on": [sweep], "ignore_changes": ignored},
             name=base.named(lambda names: names.node(tpu.name)),
             zone=tpu.zone[0],
             runtime_version=tpu.runtime_version,

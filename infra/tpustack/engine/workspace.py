@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pwd
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ class Workspace:
 
 
 def _pulumi_file(name: str) -> dict[str, Any]:
-    home = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi")
+    home = Path(
+        os.environ.get("PULUMI_HOME") or Path(pwd.getpwuid(os.getuid()).pw_dir, ".pulumi")
+    )  # Pulumi ignores $HOME
     for path in home.glob(name):
         with suppress(OSError, ValueError):
             return dict(json.loads(path.read_bytes()))

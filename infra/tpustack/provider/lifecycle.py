@@ -74,6 +74,9 @@ class Lifecycle:
         """None makes the engine forget the resource."""
         return state
 
+    def inputs_after_read(self, state: Properties, inputs: Properties) -> Properties:
+        return inputs
+
     def delete(self, state: Properties, inputs: Properties) -> None:
         pass
 

@@ -154,7 +154,7 @@ class Servicer(provider_pb2_grpc.ResourceProviderServicer):
         state = lifecycle.read(request.id, _plain(request.properties))
         if state is None:
             return provider_pb2.ReadResponse()
-        inputs = request.inputs if request.inputs.fields else _struct(state)  # an import has none yet
+        inputs = _struct(lifecycle.inputs_after_read(state, _plain(request.inputs)))
         return provider_pb2.ReadResponse(id=request.id, properties=_struct(state), inputs=inputs)
 
     @_lifecycle_call

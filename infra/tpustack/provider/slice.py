@@ -30,7 +30,7 @@ class SliceState(Place):
     zone: str | None = None
     hardware: dict[str, str]
     runtime: str
-    labels: list[str] = []  # the user's, so that one that is removed can be told from a stranger's
+    marks: access.Marks = access.Marks()
     settings: str = ""
     startup_script: str | None = None  # a digest
     pod: Properties = {}
@@ -134,7 +134,7 @@ class Slice(Lifecycle):
             zones=new.known_zones,
             hardware=new.hardware(),
             runtime=old.runtime if old else new.tpu.runtime_version,
-            **(old.model_dump(include={"zone", "labels", "pod", "release"}) if old else {}),
+            **(old.model_dump(include={"zone", "marks", "pod", "release"}) if old else {}),
         )
         current.startup_script = old.startup_script if old else _script_digest(new)
         api = TpuApi(self.cloud(new), self.progress)
@@ -171,8 +171,8 @@ class Slice(Lifecycle):
         health = acquisition.queue(new.known_zones) if current.queued else acquisition.find()
         current.zone, current.runtime = acquisition.zone, health.nodes[0].body.get("runtimeVersion", current.runtime)
         for node in health.nodes:
-            access.bring_up_to_date(api, new, node, current.labels)
-        current.labels = list(new.tpu.labels)
+            access.bring_up_to_date(api, new, node, current.marks)
+        current.marks = access.Marks(labels=list(new.tpu.labels), tags=new.tpu.tags)
         user = access.login_user(api, new, health.nodes[0])
         pod = access.describe_pod(api, health, new.network.access, user, new.tpu.accelerator)
         current.pod = pod.dump()

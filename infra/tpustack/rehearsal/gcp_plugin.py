@@ -72,6 +72,10 @@ class Recorded(Lifecycle):
         found = self._service().find(self._path(identity))
         return found and found["properties"]
 
+    def inputs_after_read(self, state: Properties, inputs: Properties) -> Properties:
+        """As the real plugin does, which is what lets `ignore_changes` absorb drift."""
+        return {key: value for key, value in state.items() if key != "email"}
+
     def delete(self, state: Properties, inputs: Properties) -> None:
         if self.read(self.identify(state), state):
             self._service().call("DELETE", self._path(self.identify(state)))

@@ -1,5 +1,10 @@
 """What SSH needs from the API: a way in, our key on the nodes, and the workers' addresses and host keys."""
 
+from contextlib import suppress
+from ipaddress import IPv4Network
+
+from pydantic import BaseModel
+
 from tpustack.cloud.failures import ApiError, Kind
 from tpustack.cloud.http import Json
 from tpustack.cloud.network import IAP_RANGE, NetworkApi, network_path, subnetwork_path
@@ -14,6 +19,13 @@ from tpustack.slices.spec import USER_SCRIPT_MARK, SliceSpec
 _OS_LOGIN_KEY_LIFETIME = 90 * 86400
 
 
+class Marks(BaseModel):
+    """The user's label keys and tags, so that one that they removed can be told from a stranger's."""
+
+    labels: list[str] = []
+    tags: list[str] = []
+
+
 def network_problems(
     api: NetworkApi, project: str, network: NetworkConfig, zones: list[str], tags: list[str]
 ) -> tuple[list[str], list[str]]:
@@ -22,7 +34,7 @@ def network_problems(
     doubts: list[str] = []
     rules = api.ssh_rules(network_path(network, project), tags)
     wide_open = "0.0.0.0/0" in rules.sources
-    if not (wide_open or (IAP_RANGE in rules.sources if network.access == "iap" else rules.sources)):
+    if not (any(map(_covers_iap, rules.sources)) if network.access == "iap" else rules.sources):
         source = IAP_RANGE if network.access == "iap" else "YOUR_ADDRESS"
         (doubts if rules.under_policy else faults).append(
             f"No firewall rule lets SSH into network {network.network}. Set network.allowed_sources, or have this run: "
@@ -42,6 +54,12 @@ def network_problems(
     return faults, doubts
 
 
+def _covers_iap(source: str) -> bool:
+    with suppress(ValueError):  # an IPv6 range
+        return IPv4Network(IAP_RANGE).subnet_of(IPv4Network(source, strict=False))
+    return False
+
+
 def check_way_in(api: TpuApi, spec: SliceSpec) -> None:
     """Before queueing: hours of waiting should not end at a closed port."""
     networks = NetworkApi(api.cloud, api.progress)
@@ -57,10 +75,10 @@ def check_way_in(api: TpuApi, spec: SliceSpec) -> None:
         raise TpustackError("\n".join(faults))
 
 
-def bring_up_to_date(api: TpuApi, spec: SliceSpec, node: Node, former_labels: list[str]) -> None:
+def bring_up_to_date(api: TpuApi, spec: SliceSpec, node: Node, former: Marks) -> None:
     """Patch what can change on a live node, keeping whatever others have added."""
     for _ in api.progress.polls(api.cloud.timing.poll, api.cloud.timing.ssh):
-        changes = _changes(spec, node, api.cloud.ssh_user, former_labels)
+        changes = _changes(spec, node, api.cloud.ssh_user, former)
         if not changes:
             return
         try:
@@ -75,17 +93,18 @@ def bring_up_to_date(api: TpuApi, spec: SliceSpec, node: Node, former_labels: li
     raise TpustackError(f"Node {node.name} did not take its new labels or SSH key in time. Run `pulumi up` again.")
 
 
-def _changes(spec: SliceSpec, node: Node, user: str, former_labels: list[str]) -> Json:
+def _changes(spec: SliceSpec, node: Node, user: str, former: Marks) -> Json:
     changes: Json = {}
     keys = node.metadata.get("ssh-keys", "").splitlines()
     if spec.key_line(user) not in keys:
         changes["metadata"] = node.metadata | {"ssh-keys": "\n".join([*keys, spec.key_line(user)])}
     if spec.tpu.create == "queued":
-        labels = {key: value for key, value in node.labels.items() if key not in former_labels} | spec.labels()
+        labels = {key: value for key, value in node.labels.items() if key not in former.labels} | spec.labels()
         if labels != node.labels:
             changes["labels"] = labels
-        if set(spec.tags()) != set(node.body.get("tags", [])):
-            changes["tags"] = spec.tags()
+        present = set(node.body.get("tags", []))
+        if (tags := present - set(former.tags) | set(spec.tags())) != present:
+            changes["tags"] = sorted(tags)
     return changes
 
 
