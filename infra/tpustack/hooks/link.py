@@ -107,7 +107,8 @@ class Link:
         ours, theirs = socket.socketpair()
         with theirs:
             self._socket = ours
-            self._tunnel = subprocess.Popen(self._tunnel_command, stdin=theirs, stdout=theirs, stderr=errors)
+            link = theirs.fileno()
+            self._tunnel = subprocess.Popen(self._tunnel_command, stdin=link, stdout=link, stderr=errors)
         return ours
 
     def run(self, shell_line: str) -> paramiko.Channel:
