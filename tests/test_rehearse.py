@@ -30,7 +30,7 @@ def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, eng
 
 
 def test_the_readmes_yaml_loads(project):
-    blocks = re.findall(r"```yaml\n# (\S+)[^\n]*\n(.*?)```", README, re.DOTALL)
+    blocks = re.findall(r"```yaml\n# ([^\s:]+)[^\n]*\n(.*?)```", README, re.DOTALL)
     for name, text in blocks:
         (project.root / name).parent.mkdir(exist_ok=True)
         (project.root / name).write_text(text)

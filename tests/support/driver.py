@@ -174,7 +174,8 @@ class Driver(pulumi.runtime.Mocks):
         self.said = Transcript()
         order = ["Job", "Setup", "Image", "Slice", "V2Vm", "Sweep"]
         rank = {kind: index for index, kind in enumerate(order)} | {"Claim": 99}
-        for key in sorted(list(self.state)[::-1], key=lambda key: rank.get(key[0].rpartition(":")[2], 50)):
+        newest_first = list(self.state)[::-1]
+        for key in sorted(newest_first, key=lambda key: rank.get(key[0].rpartition(":")[2], 50)):
             self._delete(key)
 
     def refresh(self):
