@@ -56,6 +56,15 @@ def test_what_was_just_made_is_waited_for(driver, error):
     assert (len(creates(driver)), driver.held()) == (3, (["ACTIVE"], ["READY"]))
 
 
+@pytest.mark.parametrize(("code", "when"), [(13, "before"), (8, "operation"), (8, "request")])
+def test_a_stockout_in_other_words_moves_on_to_the_next_zone(driver, project, code, when):
+    project.configure(tpu={"accelerator": "v6e-8", "zone": ZONES})
+    error = {"call": f"POST .*{ZONES[0]}/queuedResources", "code": code, "when": when, "message": "Try later."}
+    driver.faults(errors=[error], timing={"api_retry": 0.1})
+    driver.up()
+    assert (driver.outputs("Slice")["zone"], driver.held()) == (ZONES[1], (["ACTIVE"], ["READY"]))
+
+
 def test_zones_are_tried_in_order_never_holding_two(driver, project):
     project.configure(tpu={"accelerator": "v6e-8", "zone": ZONES, "queue_limit": "2s"})
     driver.faults(stockout=ZONES[:1], busy=ZONES[1:2])

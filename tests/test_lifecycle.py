@@ -67,7 +67,7 @@ def test_a_relaunch_ends_the_old_job_first(driver, project):
 
 def test_output_is_fresh_then_resumed_with_a_warning_for_another_command(driver, project):
     project.configure(job={"wait": True})
-    project.workload(run='mkdir -p "$TPUSTACK_OUTPUT"; touch "$TPUSTACK_OUTPUT/checkpoint"')
+    project.workload(run='touch "$TPUSTACK_OUTPUT/checkpoint"')
     driver.up()
     assert f"Output (fresh): {driver.cloud.folder}/buckets/rehearsal-tpustack-dev/dev/job" in driver.said
     project.write("edit", "")

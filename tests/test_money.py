@@ -168,15 +168,25 @@ def test_a_zone_edit_after_a_kill_deletes_the_forgotten_request(driver, project)
     assert list(state["most_slices"].values()) == [1]
 
 
-def test_a_mistyped_zone_does_not_block_destroy(driver, project):
+def test_a_zone_that_closes_over_a_live_slice_fails_destroy(driver):
+    driver.up()
+    driver.faults(errors=[{"call": "us-central2-b", "code": 7, "message": "Permission denied on 'locations/x'"}])
+    with pytest.raises(TpustackError, match="closed to this project"):
+        driver.destroy()
+    assert driver.outputs("Slice")["status"] == "ready"
+
+
+def test_a_mistyped_zone_blocks_neither_its_correction_nor_destroy(driver, project):
     driver.faults(
         errors=[{"call": "us-nowhere1-a", "code": 7, "message": "Permission denied on 'locations/us-nowhere1-a'"}]
     )
     project.configure(tpu={"zone": "us-nowhere1-a"})
     with pytest.raises(TpustackError, match="closed to this project"):
         driver.up()
+    project.configure(tpu={"zone": "us-central2-b"})
+    driver.up()
     driver.destroy()
-    assert driver.state == {}
+    assert (driver.state, driver.held()) == ({}, NOTHING)
 
 
 def test_wiping_the_bucket_is_an_explicit_setting(driver, project):

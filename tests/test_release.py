@@ -3,8 +3,10 @@
 import pytest
 
 from support.waiting import until
+from tpustack import targets
 from tpustack.errors import TpustackError
 from tpustack.hooks import archive
+from tpustack.provider.job import Job
 
 NOTHING = ([], [])
 
@@ -70,3 +72,27 @@ def test_the_permission_to_delete_is_tested_from_a_worker_before_launch(driver, 
     with pytest.raises(TpustackError, match=r"cannot delete the slice.*tpu\.nodes\.delete"):
         driver.up()
     assert driver.records().job() is None
+
+
+def test_teardown_frees_a_slice_whose_set_up_failed(driver, project):
+    project.configure(job={"teardown": "always"})
+    project.workload(setup="false")
+    driver.faults(timing={"idle_limit": 15})
+    with pytest.raises(TpustackError, match="the step `setup` exited"):
+        driver.up()
+    until(lambda: driver.held() == NOTHING)
+    assert "no job running" in driver.records().release().reason
+
+
+def test_a_release_after_another_run_also_covers_the_declared_job(driver, project):
+    project.configure(job={"teardown": "on-success"})
+    project.workload(run="sleep 600")
+    driver.up()
+    project.write("edit", "")
+    driver.up()
+    job = driver.state["tpustack:index:Job", "main"]
+    other = job.inputs | {"job": job.inputs["job"] | {"run": "true"}, "launcher": "run"}
+    Job(targets.connect, driver.said, project.root).apply(job.outputs, other)
+    until(lambda: driver.held() == NOTHING)
+    driver.up()
+    assert (driver.outputs("Slice")["status"], driver.held()) == ("released", NOTHING)

@@ -72,7 +72,12 @@ def test_watch_spends_the_jobs_own_retries_then_gives_up(stack, cloud):
         ({"status": "failed", "preemptions": 9}, ["1"], False, "recover"),
         ({"status": "succeeded", "digest": "older"}, ["1"], False, "recover"),
         ({"status": "running", "preemptions": 2}, None, False, "give up"),
-        ({"status": "failed", "failures": 1}, None, False, "give up"),
+        ({"status": "failed", "failures": 1}, ["1"], False, "give up"),
+        ({"status": "failed", "failures": 1, "age": 99}, None, False, "give up"),
+        ({"status": "failed", "failures": 1}, None, False, "recover"),
+        ({"status": "failed", "failures": 1, "code": 143}, ["1"], False, "wait"),
+        ({"status": "replaced", "age": 999}, ["1"], False, "recover"),
+        ({"status": "replaced", "digest": "older"}, None, True, "give up"),
         ({"status": "running"}, None, True, "give up"),
         ({"status": "stopped"}, None, False, "succeed"),
         ({"status": "succeeded"}, None, True, "succeed"),
@@ -80,9 +85,12 @@ def test_watch_spends_the_jobs_own_retries_then_gives_up(stack, cloud):
 )
 def test_decisions(record, nodes, released, action):
     known = {"name": "job", "digest": "d", "attempt": 1, "launch": "l", "launcher": "up", "nodes": ["1"], "workers": 1}
-    release = Release(digest="d", reason="job.ttl ran out") if released else None
+    release = Release(digest=record.get("digest", "d"), reason="job.ttl ran out") if released else None
     config = JobConfig(retries=1, preemption_retries=2)
-    assert decide(Sighting("d", config, JobRecord(**known | record), release, nodes, 1, 60)).action == action
+    assert (
+        decide(Sighting("d", config, JobRecord(**known | record), release, nodes, record.get("age", 1), 60, 600)).action
+        == action
+    )
 
 
 def test_orphans_lists_and_deletes_only_what_no_stack_tracks(stack, driver):

@@ -56,7 +56,14 @@ def status(call: Call, tail: int, with_usage: bool = False) -> Json:
     return {"job": job, "tail": output, "free_bytes": home.free_bytes(), "chips": usage}
 
 
+def last_called_for() -> float:
+    """When a client last began to set up or launch here."""
+    return float(home.read_record(home.path("wanted.json")).get("at", 0))
+
+
 def halt(status: str, reason: str, grace: float) -> Json:
+    if status == "replaced":
+        home.write_record(home.path("wanted.json"), {"at": time.time()})
     job = current()
     if job.get("status") in _LIVE:
         folder = folder_of(job["name"], job["attempt"])
@@ -125,9 +132,9 @@ def _prepare(launch: Json, worker: int) -> Supervisor:
     _forget_old_attempts(folder)
     os.makedirs(f"{folder}/artifacts")
     job_environment["variables"]["TPUSTACK_ARTIFACTS"] = f"{folder}/artifacts"
-    if not launch["site"]:
-        job_environment["variables"].setdefault("TPUSTACK_OUTPUT", home.path("output", record["name"]))
-        os.makedirs(home.path("output", record["name"]), exist_ok=True)
+    output = job_environment["variables"].setdefault("TPUSTACK_OUTPUT", home.path("output", record["name"]))
+    if output.startswith("/"):  # as under a gs:// prefix, a file can be written at once
+        os.makedirs(output, exist_ok=True)
     mark = f"{record['launch']}-{worker}"
     command = environment.prepare(folder, job_environment, launch["run"], f"tpustack-{mark}")
     environment.write_entrance(folder, job_environment, f"tpustack-{mark}")

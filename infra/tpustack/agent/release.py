@@ -6,7 +6,7 @@ import calendar
 import subprocess
 import time
 from contextlib import suppress
-from typing import Callable
+from typing import Callable, NoReturn
 from urllib.error import HTTPError
 
 from . import home, jobs
@@ -66,7 +66,8 @@ def _probe_deletion(google: Google) -> None:
 
 
 def run_timer(site: Json) -> None:
-    granted = time.time()
+    """Enforces job.ttl, and job.teardown when no supervisor is left to: after a reboot, or a set-up that failed."""
+    granted = idle_since = time.time()
     if home.take_lock("timer", patience=1) is None:
         return
     with suppress(OSError):
@@ -74,46 +75,69 @@ def run_timer(site: Json) -> None:
             return
     google = Google(site)
     policy = {"ttl": site.get("ttl"), "digest": site.get("digest")}
-    dated = False
+    node: Json = {}
+    last_seen = None
     while True:
+        seen = None
         with suppress(OSError, ValueError):
             policy = google.read("policy") or policy
-        if policy["ttl"] and not dated:
-            with suppress(OSError):
+        with suppress(OSError, ValueError):
+            if policy["ttl"] or policy.get("teardown", "never") != "never":
+                node = node or google.tpu("GET", site["node"])
                 # A reboot, or a limit that was added later, must not restart the clock.
-                created = google.tpu("GET", site["node"])["createTime"]
-                granted, dated = calendar.timegm(time.strptime(created[:19], "%Y-%m-%dT%H:%M:%S")), True
+                granted = calendar.timegm(time.strptime(node["createTime"][:19], "%Y-%m-%dT%H:%M:%S"))
+                seen = _idle_state(google.read("job"), node["id"], policy.get("teardown"))
+        if seen is None or seen != last_seen:
+            idle_since, last_seen = time.time(), seen
         left = granted + policy["ttl"] - time.time() if policy["ttl"] else float("inf")
         if left <= 0:
             _release(site, "job.ttl ran out", policy.get("digest"))
-            return
+        if time.time() - idle_since > site["idle_limit"]:
+            _release(site, "job.teardown, after a long time with no job running", policy.get("digest"))
         time.sleep(min(left, site["poll"] * 6))
 
 
+def _idle_state(record: Json, node_id: str, teardown: str | None) -> str | None:
+    """None if the slice is to be kept. Otherwise a value that keeps changing for as long as a job is alive."""
+    ours = record if node_id in record.get("nodes", []) else {}
+    return str(ours.get("updated")) if _tears_down(teardown, ours.get("status")) else None
+
+
+def _tears_down(teardown: str | None, status: str | None) -> bool:
+    return status == "succeeded" if teardown == "on-success" else teardown == "always" and status != "stopped"
+
+
 def run_teardown(site: Json) -> None:
-    record = site["record"]
-    policy = Google(site, patience=3600).read("policy")
-    succeeded = record["status"] == "succeeded"
-    if policy.get("teardown") != "always" and not (succeeded and policy.get("teardown") == "on-success"):
+    ended, record, google = time.time(), site["record"], Google(site, patience=3600)
+    policy = google.read("policy")
+    if not _tears_down(policy.get("teardown"), record["status"]):
         return
     retry_left = record["status"] != "failed" or record["failures"] < policy["retries"]
     # The short pause lets an attached client read the verdict first.
-    time.sleep(site["retry_grace"] if retry_left and not succeeded else site["poll"] * 2)
-    if jobs.current().get("launch") == record["launch"]:
-        _release(site, f"job.teardown, after the job ended as {record['status']}", record["digest"])
+    time.sleep(site["retry_grace"] if retry_left and record["status"] != "succeeded" else site["poll"] * 2)
+    policy = google.read("policy")
+    wanted_again = jobs.last_called_for() > ended or jobs.current().get("launch") != record["launch"]
+    if _tears_down(policy.get("teardown"), record["status"]) and not wanted_again:
+        _release(site, f"job.teardown, after the job ended as {record['status']}", policy["digest"])
 
 
-def _release(site: Json, reason: str, digest: str | None) -> None:
+def _release(site: Json, reason: str, declared: str | None) -> NoReturn:
+    """Each step is tried whatever became of the one before: the bill must stop even if the bucket is out of reach."""
     google = Google(site, patience=_UPLOAD_PATIENCE)
-    with suppress(OSError, ValueError, RefusedError):  # the bill must stop even if the bucket cannot be reached
+    job: Json = {}
+    with suppress(OSError, ValueError):
         record = google.read("job")
-        ours = record if google.tpu("GET", site["node"])["id"] in record.get("nodes", []) else {}
-        google.write("release", {"format": home.FORMAT, "reason": reason, "digest": ours.get("digest", digest)})
+        job = record if google.tpu("GET", site["node"])["id"] in record.get("nodes", []) else {}
+    with suppress(OSError):
+        digests = {"digest": job.get("digest", declared), "declared": declared}
+        google.write("release", {"format": home.FORMAT, "reason": reason, **digests})
+    with suppress(OSError, RefusedError):
         jobs.halt("stopped", reason, grace=10)
+    with suppress(OSError, ValueError):
         deadline = time.monotonic() + _UPLOAD_PATIENCE
-        while ours.get("status") == "running" and time.monotonic() < deadline:
+        while job.get("status") == "running" and time.time() - job["updated"] < 60 and time.monotonic() < deadline:
             time.sleep(1)
-            ours = google.read("job")
+            job = google.read("job")
     while True:  # until the machine goes away under us
         with suppress(OSError):
             google.tpu("DELETE", site["request"] + "?force=true")

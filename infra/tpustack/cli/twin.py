@@ -79,6 +79,9 @@ class Twin:
             if not keep:
                 self._tear_down(workspace, cloud)
         terminal.note(_LIMITS)
+        if plan.stack.config.bucket:
+            terminal.note(f"The bucket's folder stays until the next rehearsal, in {self._folder}/cloud/buckets.")
+        terminal.note(f"The rehearsal failed with exit code {code}; see above." if code else "The rehearsal succeeded.")
         if keep:
             name = self._original.name
             terminal.note(

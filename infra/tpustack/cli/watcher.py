@@ -79,7 +79,7 @@ class Watcher:
             record = self._ask_workers(record)
         config = JobConfig.model_validate(snapshot.stack["config"].get("job", {}))
         age = time.time() - record.updated if record else 0
-        return decide(Sighting(snapshot.job.digest, config, record, release, nodes, age, timing.settle))
+        return decide(Sighting(snapshot.job.digest, config, record, release, nodes, age, timing.settle, timing.step))
 
     def _ask_workers(self, record: JobRecord) -> JobRecord:
         """The record has gone quiet on a slice that is READY: perhaps every worker rebooted."""

@@ -31,6 +31,7 @@ class Timing:
     check: float = 600
     stale_record: float = 120
     retry_grace: float = 900  # `teardown: always` waits this long for `watch` to use a remaining retry
+    idle_limit: float = 2 * 3600  # `teardown` frees an idle slice after this long, if no job ended in order
 
 
 @dataclass(frozen=True)

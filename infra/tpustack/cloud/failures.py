@@ -23,7 +23,7 @@ class Kind(Enum):
     PASSING = ("Google's API is not answering", "Run the same command again.")
 
 
-_GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 6, 412: 9, 429: 8}
+_GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 6, 412: 9, 429: 8, 500: 13}
 _BY_CODE = {
     3: Kind.BAD_INPUT,
     5: Kind.NOT_FOUND,

@@ -63,8 +63,12 @@ class JobRecord(Stored):
 class Release(Stored):
     """Written by a slice just before it deletes itself."""
 
-    digest: str | None = None
+    digest: str | None = None  # of the job that last ran
+    declared: str | None = None  # of the job that `pulumi up` last declared, which `run` may have replaced
     reason: str
+
+    def covers(self, digest: str | None) -> bool:
+        return digest in (self.digest, self.declared or self.digest)
 
 
 class Policy(Stored):
@@ -127,6 +131,11 @@ class Records:
     def set_policy(self, policy: Policy) -> None:
         self.write(f"{self.prefix}/policy.json", policy)
 
+    def declare_job(self, digest: str) -> None:
+        policy = self.read(f"{self.prefix}/policy.json", Policy)
+        if policy and policy.digest != digest:
+            self.set_policy(policy.model_copy(update={"digest": digest}))
+
     def site(self, zone: str, request: str | None, node: str) -> dict[str, Any]:
         """What a worker needs to reach these records, and its own slice, by itself."""
         parent = f"projects/{self.cloud.project}/locations/{zone}"
@@ -139,6 +148,7 @@ class Records:
             "node": f"{parent}/nodes/{node}",
             "poll": self.cloud.timing.poll,
             "retry_grace": self.cloud.timing.retry_grace,
+            "idle_limit": self.cloud.timing.idle_limit,
         }
 
     def claim_name(self, job: str) -> str:

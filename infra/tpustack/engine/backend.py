@@ -15,7 +15,7 @@ def log_in(workspace: Workspace, progress: Progress) -> None:
     """Only when nobody is logged in. State goes under the home folder, where it outlives a deleted project."""
     if not (backend_url() or os.environ.get("PULUMI_ACCESS_TOKEN")):
         workspace.pulumi("login", Path.home().as_uri())
-        progress.note("Nobody was logged in to Pulumi, so state is kept on this machine, in ~/.pulumi.")
+        progress.note("Nobody was logged in to Pulumi, so state is kept on this machine (`pulumi login --local`).")
 
 
 def has_stack(workspace: Workspace) -> bool:

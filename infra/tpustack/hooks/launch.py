@@ -115,8 +115,9 @@ def _record(context: JobContext, options: LaunchOptions, attempt: int, previous:
     )
     # Only `watch` counts: a launch by a person starts both budgets afresh.
     if previous and previous.digest == job.digest:
-        record.failures = previous.failures + (previous.status == "failed")
-        record.preemptions = previous.preemptions + (previous.status != "failed")
+        own_fault = previous.status == "failed" and previous.nodes == record.nodes
+        record.failures = previous.failures + own_fault
+        record.preemptions = previous.preemptions + (not own_fault)
     return record
 
 

@@ -28,7 +28,7 @@ def prepare_slice(pod: Pod, records: Records | None, policy: Policy) -> None:
         records.set_policy(policy)
         args = {"site": site, "releases": policy.releases, "patience": pod.timing.settle}
         pod.each("checking the workers' access", lambda w: w.call("release.check_access", args), pod.workers[:1])
-        if policy.ttl:
+        if policy.releases:
             pod.each("starting the timer", lambda w: w.call("release.start_timer", {"site": site}), pod.workers[:2])
     if pod.info.has_startup_script:
         step = {"step": steps.startup_step().dump(), "environment": _NO_ENVIRONMENT, "position": None}

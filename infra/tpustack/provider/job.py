@@ -81,6 +81,8 @@ class Job(OnWorkers):
         options = launch.LaunchOptions(new.launcher, new.stall_limit, new.declared)
         with self.connected(new) as pod:
             context = self.context(new, pod)
+            if context.records and new.launcher == "up":
+                context.records.declare_job(new.job.digest)
             if record := launch.attach(context, options):
                 verdict.mend_record(context.records, record)
                 self.progress.note(f"{record.describe()} It was not started again.")

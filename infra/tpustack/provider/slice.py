@@ -84,7 +84,7 @@ class Slice(Lifecycle):
         return old.release or (records.release() if records else None)
 
     def _diff_released(self, old: SliceState, new: SliceInputs, release: Release) -> Change:
-        if release.digest != new.policy.digest:
+        if not release.covers(new.policy.digest):
             return Change(["policy"], replace=True)
         self._explain(release)
         return Change([] if old.status == "released" else ["status"])
@@ -151,7 +151,7 @@ class Slice(Lifecycle):
         release, records = self._release(current), self.records(new)
         if release:
             sweep(api, new.owner, new.known_zones)  # in case its own deletion did not go through
-        if release and release.digest == new.policy.digest:
+        if release and release.covers(new.policy.digest):
             self._explain(release)
             current.status, current.pod, current.release = "released", {}, release
             return True
@@ -202,6 +202,8 @@ class Slice(Lifecycle):
     def delete(self, state: Properties, inputs: Properties) -> None:
         old = SliceState.load(state, "Slice's state")
         if old.queued:
+            if old.pod:
+                self._examine(old)  # fails if the zone was closed to us, which a sweep would take for empty
             sweep(TpuApi(self.cloud(old), self.progress), old.owner, old.zones)
             with suppress(TpustackError):  # a record that stays can only prevent a purchase
                 if records := self.records(old):

@@ -15,7 +15,7 @@ from tpustack.slices.health import QUEUED, Health, examine
 from tpustack.slices.spec import TIMER_MARK, SliceSpec, request_body
 
 _JUST_MADE = re.compile(r"service ?account|actAs|got permissions denied|firewall|\bnat\b|not ready", re.IGNORECASE)
-_INTERNAL_ERROR = 13
+_EXHAUSTED, _INTERNAL = 8, 13
 
 
 class Acquisition:
@@ -73,8 +73,8 @@ class Acquisition:
             request.zone in spec.tpu.zone
             and request.labels.get(HARDWARE_LABEL) == spec.labels()[HARDWARE_LABEL]
             and spec.tpu.runtime in (None, request.node_body.get("runtimeVersion"))
-            # A request cannot be edited, and one without a timer would ignore job.ttl if the client left.
-            and (has_timer or not spec.policy.ttl or request.state not in QUEUED)
+            # A request cannot be edited, and one without a timer would never release itself if the client left.
+            and (has_timer or not spec.policy.releases or request.state not in QUEUED)
         )
 
     def _obtain(self, zone: str, adopted: bool) -> Health:
@@ -100,7 +100,8 @@ class Acquisition:
         except ApiError as second:
             if second.kind is not error.kind:
                 raise
-            return True
+            if error.kind is not Kind.ZONE_CLOSED:
+                return True
         self.zone = None
         return True
 
@@ -125,7 +126,7 @@ class Acquisition:
             # A repeat of a call that was accepted, though its answer was lost.
             if error.kind is Kind.CONFLICT and self._is_ours(self._api.request(zone, spec.name)):
                 return None
-            raise
+            raise _unmask(error, (_INTERNAL,)) from None  # it has been retried for minutes
 
     def _is_ours(self, resource: Resource | None) -> bool:
         return resource is not None and resource.labels.get(OWNER_LABEL) == self._spec.owner
@@ -155,7 +156,7 @@ class Acquisition:
         try:
             return self._api.finished(operation)
         except ApiError as error:
-            raise _unmask(error) from None
+            raise (_unmask(error) if "error" in operation else error) from None
 
     def _failure(self, request: Request) -> ApiError:
         failure = request.failure
@@ -172,9 +173,9 @@ class Acquisition:
         )
 
 
-def _unmask(error: ApiError) -> ApiError:
-    """Inside an operation, "an internal error" is how Google often words a stockout."""
-    return ApiError(Kind.CAPACITY, error.words) if error.code == _INTERNAL_ERROR else error
+def _unmask(error: ApiError, codes: tuple[int, ...] = (_EXHAUSTED, _INTERNAL)) -> ApiError:
+    """A create that ends with such a code, and words that say nothing else, is how Google often reports a stockout."""
+    return ApiError(Kind.CAPACITY, error.words) if error.kind is Kind.PASSING and error.code in codes else error
 
 
 def lost_node_error(spec: SliceSpec, detail: str) -> SliceLostError:

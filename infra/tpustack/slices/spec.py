@@ -155,7 +155,7 @@ def _metadata(spec: SliceSpec, cloud: Cloud, zone: str) -> dict[str, str]:
     if spec.network.os_login is not None:
         metadata["enable-oslogin"] = str(spec.network.os_login).upper()
     script = ""
-    if spec.policy.ttl and spec.bucket:
+    if spec.policy.releases and spec.bucket:
         records = Records(cloud, spec.bucket, spec.stack, spec.owner)
         first_node = spec.name + "-0" * (spec.tpu.slices > 1)
         site = records.site(zone, spec.name, first_node) | {"ttl": spec.policy.ttl, "digest": spec.policy.digest}

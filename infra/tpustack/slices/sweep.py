@@ -23,9 +23,13 @@ def owned(api: TpuApi, owner: str, zones: Iterable[str]) -> list[Resource]:
 
 def sweep(api: TpuApi, owner: str, zones: Sequence[str]) -> None:
     # Look again afterwards: a request can be granted, or a failed one leave nodes, while it is being deleted.
+    removed: set[str] = set()
     while found := owned(api, owner, zones):
+        if removed.issuperset(resource.path for resource in found) and not any(map(api.reread, found)):
+            return  # the list lags behind the 404s
         for resource in found:
             remove(api, resource)
+            removed.add(resource.path)
 
 
 def remove(api: TpuApi, resource: Resource) -> None:
