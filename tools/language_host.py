@@ -75,7 +75,7 @@ def run_program() -> None:
         sys.exit(ALREADY_REPORTED)
     except Exception as error:
         # When a resource fails, the engine has said why and hung up.
-        if not isinstance(error, grpc.RpcError) and "resource monitor" not in str(error):
+        if not isinstance(error, grpc.RpcError) and "resource monitor" not in str(error).lower():
             raise
         sys.exit(ALREADY_REPORTED)
 
