@@ -120,6 +120,30 @@ def test_a_reboot_is_an_interruption_and_up_reruns(driver, project, worker):
     assert driver.up() == {"Job": "update"}
 
 
+@pytest.mark.parametrize("worker", [0, 1])
+def test_a_worker_that_goes_silent_is_an_interruption(driver, project, worker):
+    project.workload(run="echo $$; exec sleep 600")
+    driver.faults(timing={"silence": 4})
+    driver.up()
+    peer, frozen = int(until(lambda: driver.log(1 - worker))), state_of(driver, worker)["pid"]
+    os.kill(frozen, signal.SIGSTOP)  # its connections stay open
+    try:
+        until(lambda: not is_alive(peer), "the other worker to stop", limit=15)
+        assert ended(driver).describe() == f"Job job (attempt 1) was interrupted: worker {worker} went away."
+    finally:
+        os.kill(frozen, signal.SIGKILL)
+
+
+def test_a_bucket_url_taken_for_a_path_draws_one_warning(driver, project):
+    project.configure(job={"wait": True})
+    project.write("save.py", "import os; os.makedirs('gs://bucket/run'); print('saved'); print('done', end='')")
+    project.workload(run="if [ $TPUSTACK_WORKER = 1 ]; then python save.py; else echo fine; fi")
+    driver.up()
+    lines = driver.log(1).splitlines()
+    assert [line for line in lines if "NOT in the bucket" not in line] == ["saved", "done"]
+    assert (len(lines), driver.log(0)) == (3, "fine\n")
+
+
 def test_logs_and_artifacts_outlive_a_slice_that_vanishes(driver, project):
     project.workload(run='echo "loss $TPUSTACK_WORKER"; echo plot > "$TPUSTACK_ARTIFACTS/plot.txt"; sleep 600')
     driver.up()

@@ -7,6 +7,11 @@ from contextlib import suppress
 
 SEGMENT_BYTES = 16 << 20
 SEGMENTS_KEPT = 8
+# os.makedirs and open() take gs://bucket for a relative path, with no error.
+_STRAY_OUTPUT = (
+    b"tpustack: the working folder has a folder named `gs:`, so something took a gs:// URL for a path. Those files are "
+    b"NOT in the bucket, and go with the slice. Fetch and delete them, and write with Orbax, etils.epath or gcsfs.\n"
+)
 
 
 class Masker:
@@ -81,3 +86,17 @@ class Log:
         offset, data = self.read(max(0, self.size() - limit), limit)
         data += self.read(offset + len(data), limit - len(data))[1]
         return data.decode(errors="replace")
+
+
+def keep_output(descriptor: int, log: Log, secrets: list[str], workdir: str) -> None:
+    """Copy a job's output to its log until it ends. A warning of ours goes between two of its lines."""
+    masker, last, warned, ended = Masker(secrets), b"\n", False, False
+    while not ended:
+        chunk = os.read(descriptor, 1 << 20)
+        ended = not chunk
+        data = masker.feed(chunk, final=ended)
+        log.append(data)
+        last = data[-1:] or last
+        if not warned and (ended or last == b"\n") and os.path.isdir(f"{workdir}/gs:"):
+            log.append(b"\n" * (last != b"\n") + _STRAY_OUTPUT)
+            warned = True

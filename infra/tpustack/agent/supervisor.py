@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Callable
 
 from . import environment, home, processes
 from .leader import FAILURE_GRACE, JOIN_PATIENCE, PORT, PREEMPTION_GRACE, Leader, ending
-from .logs import Log, Masker
+from .logs import Log, keep_output
 from .wire import Json, encode
 
 if TYPE_CHECKING:
@@ -128,7 +128,9 @@ class Supervisor:
             preexec_fn=processes.die_with_parent,
         )
         self._save(status="running", started=time.time())
-        pump = _spawn(lambda: self._keep_output(process))
+        assert process.stdout
+        output, secrets = process.stdout, list(self._launch["environment"]["secrets"].values())
+        pump = _spawn(lambda: keep_output(output.fileno(), self._log, secrets, self._state["workdir"]))
         _spawn(lambda: self._reap(process.pid))
         event, outcome = self._watch_job()
         pump.join(5)
@@ -180,14 +182,6 @@ class Supervisor:
         if container:
             environment.remove_container(container)
         self._exited.wait(5)
-
-    def _keep_output(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout
-        masker = Masker(list(self._launch["environment"]["secrets"].values()))
-        descriptor = process.stdout.fileno()
-        for chunk in iter(lambda: os.read(descriptor, 1 << 20), b""):
-            self._log.append(masker.feed(chunk))
-        self._log.append(masker.feed(b"", final=True))
 
     def _reap(self, main: int) -> None:
         with suppress(ChildProcessError):
