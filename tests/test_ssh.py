@@ -157,6 +157,8 @@ def test_a_tunnel_that_exits_shows_its_own_error_and_a_crowded_one_takes_turns(d
     ("faults", "network", "words"),
     [
         ({"ssh_sources": []}, {}, "No firewall rule lets SSH into network default"),
+        ({"ssh_sources": []}, {"access": "internal"}, "No firewall rule"),  # the workers' own rule does not count
+        ({"ssh_sources": [], "ssh_source_tags": ["bastion"]}, {}, "No firewall rule"),
         ({"private_google_access": False}, {"access": "internal"}, "--enable-private-ip-google-access"),
     ],
 )
@@ -166,6 +168,21 @@ def test_a_network_that_cannot_work_is_refused_before_queueing(driver, project, 
     with pytest.raises(TpustackError, match=words):
         driver.up()
     assert driver.held() == ([], [])
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {"regional_firewall_policy": True},
+        {"errors": [{"call": "GET .*/firewallPolicies/", "code": 7}]},
+        {"ssh_source_tags": ["bastion"]},
+    ],
+)
+def test_a_way_in_that_cannot_be_ruled_out_only_warns(driver, project, faults):
+    driver.faults(ssh_sources=[], **faults)
+    project.configure(network={"access": "internal"})
+    driver.up()
+    assert "No firewall rule lets SSH" in driver.said
 
 
 def test_ssh_open_to_the_world_draws_a_warning(driver):

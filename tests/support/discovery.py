@@ -30,7 +30,7 @@ def _methods(name):
             for path in paths:
                 pattern = re.sub(r"\{[^}]+\}", "[^/:]+", path.replace("{object}", ".+"))
                 found.append((re.compile(f"{method['httpMethod']} {pattern}"), method))
-    return document, found
+    return document, sorted(found, key=lambda entry: entry[0].pattern.count("[^"))  # a literal name before a variable
 
 
 def check_calls(calls):

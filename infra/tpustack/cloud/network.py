@@ -32,6 +32,7 @@ def _path(name: str, collection: str) -> str:
 class SshRules:
     sources: list[str]
     under_policy: bool  # a firewall policy, which may allow more than the network's own rules
+    admits_vms: bool  # other machines in the network, by their tag or account
 
 
 class NetworkApi:
@@ -42,7 +43,23 @@ class NetworkApi:
 
     def ssh_rules(self, network: str, tags: list[str]) -> SshRules:
         reply = self._compute.call("GET", f"compute/v1/{network}/getEffectiveFirewalls")
-        return SshRules(ssh_sources(reply.get("firewalls", []), tags), bool(reply.get("firewallPolicys")))
+        rules = reply.get("firewalls", [])
+        admits_vms = any(
+            rule.get("sourceServiceAccounts") or set(rule.get("sourceTags", [])) - set(tags)
+            for rule in rules
+            if _matches_ssh(rule, "allowed", tags)
+        )
+        return SshRules(ssh_sources(rules, tags), bool(reply.get("firewallPolicys")), admits_vms)
+
+    def may_have_regional_policy(self, network: str, region: str) -> bool:
+        path = f"compute/v1/projects/{network.split('/')[1]}/regions/{region}/firewallPolicies/getEffectiveFirewalls"
+        try:
+            reply = self._compute.call("GET", path, network=f"https://compute.googleapis.com/compute/v1/{network}")
+        except ApiError as error:
+            if error.kind is Kind.PERMISSION:
+                return True
+            raise
+        return bool(reply.get("firewallPolicys"))
 
     def has_private_access(self, subnetwork: str) -> bool:
         return bool(self._compute.call("GET", f"compute/v1/{subnetwork}").get("privateIpGoogleAccess"))

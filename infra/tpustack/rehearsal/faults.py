@@ -51,6 +51,8 @@ class Faults(BaseModel):
         None  # seconds added per round trip; when set, links are also metered and can be silenced
     )
     ssh_sources: list[str] = ["127.0.0.0/8"]  # what the network's own rule lets in
+    ssh_source_tags: list[str] = []
+    regional_firewall_policy: bool = False
     private_google_access: bool = True
     disabled_apis: list[str] = []
     denied: list[str] = []  # permissions that the user lacks

@@ -23,16 +23,24 @@ async def project(request: web.Request) -> web.Response:
 async def firewalls(request: web.Request) -> web.Response:
     require_api(request, "compute")
     world = request.app[WORLD]
-    rules: list[Json] = [{"allows": [{"protocol": "tcp", "ports": ["22"]}], "sourceRanges": world.faults.ssh_sources}]
+    sources = {"sourceRanges": world.faults.ssh_sources, "sourceTags": world.faults.ssh_source_tags}
+    rules: list[Json] = [{"allows": [{"protocol": "tcp", "ports": ["22"]}], **sources}]
     rules += [resource["properties"] for resource in world.resources.values() if resource["type"].endswith(":Firewall")]
     shown = [
         {
             "allowed": [{"IPProtocol": entry.pop("protocol"), **entry} for entry in map(dict, rule["allows"])],
-            **{key: rule[key] for key in ("sourceRanges", "targetTags") if rule.get(key)},
+            **{key: rule[key] for key in ("sourceRanges", "sourceTags", "targetTags") if rule.get(key)},
         }
         for rule in rules
     ]
     return web.json_response({"firewalls": shown})
+
+
+@routes.get("/compute/v1/projects/{project}/regions/{region}/firewallPolicies/getEffectiveFirewalls")
+async def regional_policies(request: web.Request) -> web.Response:
+    require_api(request, "compute")
+    applies = request.app[WORLD].faults.regional_firewall_policy
+    return web.json_response({"firewallPolicys": [{"type": "NETWORK_REGIONAL"}]} if applies else {})
 
 
 @routes.get("/compute/v1/projects/{project}/regions/{region}/subnetworks/{name}")

@@ -32,18 +32,24 @@ def network_problems(
     """Reasons why the workers could not be used, and doubts, each with its fix."""
     faults: list[str] = []
     doubts: list[str] = []
-    rules = api.ssh_rules(network_path(network, project), tags)
+    path, regions = network_path(network, project), sorted({region_of(zone) for zone in zones})
+    rules = api.ssh_rules(path, tags)
     wide_open = "0.0.0.0/0" in rules.sources
     if not (any(map(_covers_iap, rules.sources)) if network.access == "iap" else rules.sources):
         source = IAP_RANGE if network.access == "iap" else "YOUR_ADDRESS"
-        (doubts if rules.under_policy else faults).append(
+        unsure = (
+            rules.under_policy
+            or (rules.admits_vms and network.access == "internal")
+            or any(api.may_have_regional_policy(path, region) for region in regions)
+        )
+        (doubts if unsure else faults).append(
             f"No firewall rule lets SSH into network {network.network}. Set network.allowed_sources, or have this run: "
             f"gcloud compute firewall-rules create allow-ssh --project={network.project or project} "
             f"--network={network.network} --allow=tcp:22 --source-ranges={source}"
         )
     if wide_open and network.access == "external":
         doubts.append(f"A rule of network {network.network} opens SSH to the whole internet. Consider `access: iap`.")
-    for region in sorted({region_of(zone) for zone in zones}) if network.access != "external" else []:
+    for region in regions if network.access != "external" else []:
         subnetwork = subnetwork_path(network, project, region)
         if not api.has_private_access(subnetwork):
             faults.append(
