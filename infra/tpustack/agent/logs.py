@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from contextlib import suppress
 
 SEGMENT_BYTES = 16 << 20
@@ -39,6 +40,7 @@ class Log:
         self._file: int | None = None
         self._room = 0
         self.written = 0
+        self.rotated = threading.Event()
 
     def _segments(self) -> list[int]:
         with suppress(FileNotFoundError):
@@ -62,6 +64,7 @@ class Log:
         file = os.open(f"{self._folder}/log.{self.written}", os.O_WRONLY | os.O_CREAT, 0o600)
         if self._file is not None:
             os.close(self._file)
+            self.rotated.set()
         self._file, self._room = file, SEGMENT_BYTES
 
     def size(self) -> int:

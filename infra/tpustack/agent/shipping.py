@@ -21,34 +21,38 @@ _LARGEST_BYTES = 4 << 20
 
 
 class Shipper:
-    def __init__(self, site: Json, prefix: str, folder: str) -> None:
+    def __init__(self, site: Json, prefix: str, log: Log, artifacts: str) -> None:
         self._google = Google(site, patience=10)
         self._prefix = prefix
-        self._log = Log(folder)
-        self._artifacts = f"{folder}/artifacts"
+        self._log = log
+        self._artifacts = artifacts
         self._start = self._shipped = 0
         self._copied: dict[str, tuple[int, int]] = {}
-        self._ending = threading.Event()
         self._final: Json = {}
+        self._due = (log.rotated, threading.Event())
         # Apart, so that a large artifact does not hold back the log.
         self._threads = [
-            threading.Thread(target=self._repeat, args=(ship,), daemon=True)
-            for ship in (self._ship_log, self._ship_artifacts)
+            threading.Thread(target=self._repeat, args=pair, daemon=True)
+            for pair in zip((self._ship_log, self._ship_artifacts), self._due)
         ]
         for thread in self._threads:
             thread.start()
 
     def finish(self, status: Json, patience: float) -> None:
         self._final = status
-        self._ending.set()
+        for due in self._due:
+            due.set()
         deadline = time.monotonic() + patience
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _repeat(self, ship: Callable[[bool], None]) -> None:
+    def _repeat(self, ship: Callable[[bool], None], due: threading.Event) -> None:
+        """`due` cuts the pause short: a flood of output would otherwise rotate away before it is shipped."""
         last = False
         while not last:
-            last = self._ending.wait(_INTERVAL)
+            due.wait(_INTERVAL)
+            due.clear()
+            last = bool(self._final)
             with suppress(OSError):
                 ship(last)
 

@@ -202,7 +202,7 @@ class Supervisor:
             from .shipping import Shipper
 
             prefix = f"{self._launch['archive']}/worker-{self._state['worker_index']}"
-            self._shipper = Shipper(self._launch["site"], prefix, self._folder)
+            self._shipper = Shipper(self._launch["site"], prefix, self._log, f"{self._folder}/artifacts")
 
     def _watch_for_preemption(self) -> None:
         from http.client import HTTPException
