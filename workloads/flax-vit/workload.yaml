@@ -3,7 +3,7 @@ framework: jax==0.6.2
 python: "3.10"
 source:
   git: https://github.com/huggingface/transformers.git
-  commit: cd74917ffc3e8f84e4a886052c5ab32b7ac623cc # v4.56.2
+  commit: 155fd926d25bcc556bb53550ad853fc7f4e24d73 # the last of main at version 4.56
 requirements:
   - transformers==4.56.2
   - flax==0.10.7

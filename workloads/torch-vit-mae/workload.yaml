@@ -1,7 +1,7 @@
 framework: torch-xla==2.9.0
 source:
   git: https://github.com/huggingface/transformers.git
-  commit: cd74917ffc3e8f84e4a886052c5ab32b7ac623cc # v4.56.2
+  commit: 155fd926d25bcc556bb53550ad853fc7f4e24d73 # the last of main at version 4.56
 requirements:
   - transformers==4.56.2
   - accelerate==1.10.1
@@ -11,16 +11,19 @@ requirements:
 workdir: examples/pytorch/image-pretraining
 env:
   HF_HUB_DISABLE_TELEMETRY: "1"
+  DATASET: uoft-cs/cifar10
   SIZE_FLAGS: --num_train_epochs=3 --per_device_train_batch_size=8 --per_device_eval_batch_size=8 --logging_steps=30
 # The default optimizer is fused AdamW, which has no XLA kernel. Dropping short batches avoids recompiling.
 run: >-
   PYTHONPATH=. python "$TPUSTACK_CODE/launch.py" $SIZE_FLAGS
-  --dataset_name=uoft-cs/cifar10 --remove_unused_columns=False --label_names=pixel_values
+  --dataset_name="$DATASET" --remove_unused_columns=False --label_names=pixel_values
   --do_train --do_eval --optim=adamw_torch --dataloader_drop_last
   --base_learning_rate=1.5e-4 --lr_scheduler_type=cosine --warmup_ratio=0.05 --weight_decay=0.05
   --output_dir="$TPUSTACK_ARTIFACTS/model" --overwrite_output_dir --save_strategy=no --report_to=none
 rehearsal:
+  setup: python "$TPUSTACK_CODE/plain_images.py" examples/pytorch/image-pretraining/images
   env:
+    DATASET: ./images
     CPU_NUM_DEVICES: "1" # torch_xla.launch aborts on several CPU devices
     SIZE_FLAGS: >-
       --max_steps=3 --per_device_train_batch_size=2 --per_device_eval_batch_size=2 --logging_steps=1
