@@ -85,6 +85,7 @@ def test_a_flood_is_not_held_for_a_silent_worker():
         ([b"one\r", b"\ntwo\r\n"], [b"one", b"two"]),
         ([b"10%\r20%\r30%", b"\r100%\n"], [b"20%", b"100%"]),
         ([b"10%\r"], [b"10%"]),
+        ([b"\x1b[?25l\x1b[32m50%\x1b[0m\x1b[", b"A\x1b[2K\n"], [b"\x1b[32m50%\x1b[0m"]),
     ],
 )
 def test_unfinished_lines_and_progress_bars(pieces, lines):

@@ -79,8 +79,8 @@ class Twin:
             if not keep:
                 self._tear_down(workspace, cloud)
         terminal.note(_LIMITS)
-        if plan.stack.config.bucket:
-            terminal.note(f"The bucket's folder stays until the next rehearsal, in {self._folder}/cloud/buckets.")
+        if plan.stack.config.bucket and not keep:
+            terminal.note("The next rehearsal empties the bucket's folder.")
         terminal.note(f"The rehearsal failed with exit code {code}; see above." if code else "The rehearsal succeeded.")
         if keep:
             name = self._original.name

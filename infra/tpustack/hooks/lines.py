@@ -1,5 +1,6 @@
 """Turns many workers' output into one stream, in which a line that several printed appears once."""
 
+import re
 import threading
 import time
 from collections import Counter, deque
@@ -7,6 +8,8 @@ from collections.abc import Callable
 
 _LONGEST_LINE = 1 << 16
 _MOST_HELD_BYTES = 1 << 20
+# Nested progress bars move the cursor, which would overwrite other workers' lines. Colours stay.
+_CURSOR_MOVE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-ln-z]")
 
 Sink = Callable[[list[int], list[bytes]], None]  # workers, and lines that each of them printed
 
@@ -55,6 +58,7 @@ class LineMerger:
 
     def _hold(self, worker: int, lines: list[bytes]) -> None:
         lines = [line.rstrip(b"\r").rpartition(b"\r")[2] if b"\r" in line else line for line in lines]
+        lines = [_CURSOR_MOVE.sub(b"", line) if b"\x1b" in line else line for line in lines]
         if len(self._queues) == 1:
             self._sink([worker], lines)
             return

@@ -38,6 +38,4 @@ class Sweep(Lifecycle):
         old = SweepState.load(state, "Sweep's state")
         sweep(TpuApi(self.cloud(old), self.progress), old.owner, old.zones)
         if old.kept:
-            self.progress.note(
-                f"Your data stays in {self.cloud(old).bucket_url(old.kept)}. The next `pulumi up` uses it again."
-            )
+            self.progress.note(f"Your data stays in {self.cloud(old).bucket_url(old.kept)}.")
