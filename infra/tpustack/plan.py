@@ -76,9 +76,7 @@ def make_plan(root: Path, stack: Stack, remember_hashes: bool = False) -> Plan:
             raise InvalidKeyError("code", f"there is no folder {workload.code} beside this file. Correct the path")
         tree = scan(code, remember_hashes)
         job = _job_spec(stack, workload, folder, tree)
-        framework = frameworks.framework(job.framework)
-        job.version = job.version or framework.default_version(job)
-        framework.validate(job)
+        frameworks.framework(job.framework).validate(job)
     except InvalidKeyError as error:
         raise document.error(error.path, str(error)) from None
     if job.build and not stack.config.registry:

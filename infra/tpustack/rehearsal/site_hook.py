@@ -19,11 +19,14 @@ _FORCED = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "
 
 
 def _join_cluster(jax: Any) -> None:
+    import re
+
     leader, count, index, devices = os.environ["TPUSTACK_REHEARSAL_CLUSTER"].split(",")
     jax.config.update("jax_num_cpu_devices", int(devices))
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    if jax.__version_info__ >= (0, 11) and int(count) > 1:
-        print(f"Rehearsal: jax {jax.__version__} can deadlock in CPU collectives. If it hangs, rehearse with 0.10.2.")
+    # Real workers have the same paths. Compiled with different ones, a program hangs in its collectives on jax 0.12.
+    home = os.environ["TPUSTACK_REHEARSAL_WORKER"]
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", f"^{re.escape(home)}")
     source = jax._src
     initialize = source.distributed.State.initialize
     address = f"{leader}:{_COORDINATOR_PORT}"

@@ -23,10 +23,6 @@ class Framework:
     def python_range(self, version: str | None) -> tuple[Version, Version]:
         return (3, 8), (3, 99)
 
-    def default_version(self, job: JobSpec) -> str | None:
-        """For a workload that names none."""
-        return None
-
     def validate(self, job: JobSpec) -> None:
         """Raise InvalidKeyError for what cannot work."""
 

@@ -6,9 +6,6 @@ from tpustack.hooks.frameworks import Framework, Version, choose_python, numbers
 from tpustack.hooks.job import JobSpec
 from tpustack.hooks.requirements import pinned_version
 
-# The newest on which a rehearsal has trained. On 0.12.1, Flax training can deadlock in the CPU collectives.
-TESTED = "0.10.2"
-
 # At exit JAX waits minutes for its peers, who are stuck in a collective. A process that is failing skips that wait,
 # so that its failure is seen at once. Python reads a SystemExit's code with no frame running only when it really exits.
 _FAIL_PROMPTLY = """
@@ -54,12 +51,6 @@ class Jax(Framework):
         floors = [((0, 11), (3, 12)), ((0, 7), (3, 11)), ((0, 5), (3, 10))]
         oldest = next((python for first, python in floors if numbers(version or "0.5") >= first), (3, 9))
         return oldest, (3, 99)
-
-    def default_version(self, job: JobSpec) -> str | None:
-        chosen_elsewhere = job.container or not job.install or job.packages.project or job.packages.constraints
-        if chosen_elsewhere or pinned_version(job.packages, "jax") or pinned_version(job.packages, "jaxlib"):
-            return None
-        return TESTED if numbers(job.python or "3") >= self.python_range(TESTED)[0] else None
 
     def validate(self, job: JobSpec) -> None:
         line = pinned_version(job.packages, "jax")
