@@ -102,6 +102,17 @@ def test_preemption_in_set_up_is_a_lost_tpu(driver, project):
         up.result(timeout=30)
 
 
+def test_a_node_preempted_while_it_is_made_is_asked_for_again(driver):
+    driver.faults(hold=["PROVISIONING"])
+    up = driver.start()
+    (first,) = until(lambda: driver.cloud.control("state")["nodes"])
+    driver.cloud.control("preempt", seen_as="PREEMPTED")
+    driver.cloud.control("faults", hold=[])
+    up.result(timeout=60)
+    assert driver.held() == (["ACTIVE"], ["READY"])
+    assert driver.outputs("Slice")["pod"]["node_ids"] != [first["id"]]
+
+
 def test_the_wait_outlasts_expiring_tokens_and_a_busy_api_and_reads_every_page(driver, project):
     driver.up()
     others, driver.state = driver.state, {}

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import json
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,12 @@ class Transcript(Progress):
         super().__init__()
         self.lines = []
         self.status = self.note = self.warn = self.lines.append
+        self._deadline = time.monotonic() + 300
+
+    def sleep(self, seconds):
+        # pytest's own timeout cannot end the thread that a lifecycle waits in.
+        assert time.monotonic() < self._deadline, f"still waiting, after: {self.lines[-3:]}"
+        super().sleep(seconds)
 
     def __contains__(self, words):
         return any(words in line for line in list(self.lines))

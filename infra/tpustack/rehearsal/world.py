@@ -142,8 +142,8 @@ class World:
             self.end(request)
         elif state == "WAITING_FOR_RESOURCES":
             self._grant_or_fail(request, age)
-        elif state == "PROVISIONING" and all(node["body"]["state"] == "READY" for node in nodes):
-            self.set_state(request, "ACTIVE")
+        elif state == "PROVISIONING":
+            self._provision(request, nodes)
         elif state == "ACTIVE" and age > _seconds(body.get("runDuration", {}).get("maxRunDuration")):
             self.suspend(request, "SERVICE")
         elif state == "SUSPENDING" and not nodes:
@@ -151,6 +151,16 @@ class World:
         elif state == "DELETING" and not nodes:
             del self.requests[name]
             self.end(request)
+
+    def _provision(self, request: Json, nodes: list[Json]) -> None:
+        states = {node["body"]["state"] for node in nodes}
+        if states == {"READY"}:
+            self.set_state(request, "ACTIVE")
+        elif not states:
+            self.set_state(request, "FAILED", failedData={"error": {"code": 13, "message": "The node was lost."}})
+        elif states - {"CREATING", "READY", "DELETING"}:
+            for node in nodes:
+                self.set_state(node, "DELETING")
 
     def _grant_or_fail(self, request: Json, age: float) -> None:
         body = request["body"]
