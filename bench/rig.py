@@ -63,7 +63,7 @@ def empty_project(cloud: Rehearsal, workers: int) -> Iterator[Project]:
     project = Project(Path(tempfile.mkdtemp(dir=cloud.folder.parent), "project"))
     project.configure(tpu={"accelerator": f"v4-{8 * workers}"})
     project.workload(run=f"exec {JOB}")
-    os.environ["PULUMI_BACKEND_URL"] = project.backend.as_uri()
+    os.environ["PULUMI_BACKEND_URL"] = project.backend_url
     with chdir(project.root):
         yield project
     cloud.control("reset")

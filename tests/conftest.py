@@ -83,7 +83,7 @@ def project(tmp_path, monkeypatch):
     """A project folder with stack `dev`: two local workers, a bucket, and the workload `job`."""
     made = Project(tmp_path / "project")
     monkeypatch.chdir(made.root)
-    monkeypatch.setenv("PULUMI_BACKEND_URL", made.backend.as_uri())
+    monkeypatch.setenv("PULUMI_BACKEND_URL", made.backend_url)
     return made
 
 

@@ -79,7 +79,7 @@ def loop(tmp_path_factory, running_cloud, engine):
     made.workload(run=HOLD)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(made.root)
-        patch.setenv("PULUMI_BACKEND_URL", made.backend.as_uri())
+        patch.setenv("PULUMI_BACKEND_URL", made.backend_url)
         running_cloud.control("faults", ssh_server="openssh", link_delay=0)
         try:
             made.pulumi("stack", "init", "dev")

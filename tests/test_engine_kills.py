@@ -84,6 +84,15 @@ def test_destroy_after_a_kill_in_the_queue_removes_the_request_though_an_iam_del
     assert counts(cloud) == (0, 0, 0)
 
 
+def test_a_kill_cannot_spoil_our_backend_and_a_plain_one_is_mended_as_told(stack, monkeypatch):
+    assert not list(stack.backend.rglob("*.attrs"))
+    monkeypatch.setenv("PULUMI_BACKEND_URL", stack.backend.as_uri())
+    (stack.backend / ".pulumi/stacks/tpustack/dev.json.attrs").touch()  # as a kill between truncating and writing
+    advice = stack.tpustack("status", "-s", "dev", code=1).rpartition("Run: ")[2]
+    stack.start("sh", "-c", advice).finish()
+    stack.pulumi("destroy", "-s", "dev")
+
+
 @pytest.mark.chaos
 @pytest.mark.parametrize("seed", range(10))
 def test_five_kills_at_random_moments_leak_nothing(stack, cloud, seed):

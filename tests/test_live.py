@@ -39,9 +39,7 @@ def place(request, project, monkeypatch):
     bucket = {"name": f"tpustack-live-{secrets.token_hex(6)}", "retain": False}
     project.configure(tpu=tpu, bucket=bucket, job={"wait": True, "ttl": "1h"})
     project.pulumi("stack", "init", "dev")
-    by_hand = (
-        f"PULUMI_BACKEND_URL={project.backend.as_uri()} PULUMI_CONFIG_PASSPHRASE= pulumi -C {project.root} destroy"
-    )
+    by_hand = f"PULUMI_BACKEND_URL='{project.backend_url}' PULUMI_CONFIG_PASSPHRASE= pulumi -C {project.root} destroy"
     print(f"If this test is killed, clean up with: {by_hand}")
     yield project
     if Workspace(project.root, "dev").resources(secrets=False):

@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from tpustack.engine.scaffold import write_project
+from tpustack.engine.workspace import local_backend
 
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.prefix, "bin")
@@ -44,6 +45,7 @@ class Project:
         self.root = root
         self.backend = root.parent / "backend"
         self.backend.mkdir(parents=True, exist_ok=True)
+        self.backend_url = local_backend(self.backend)
         write_project(root)
         self.code = root / "workloads" / "job"
         self.config = {"target": "local", "tpu": dict(TPU), "bucket": {}, "workload": "job"}

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from tpustack.engine.binary import find_pulumi
-from tpustack.engine.workspace import Workspace, backend_url
+from tpustack.engine.workspace import Workspace, backend_url, local_backend
 from tpustack.errors import TpustackError
 from tpustack.progress import Progress
 
@@ -14,8 +14,8 @@ from tpustack.progress import Progress
 def log_in(workspace: Workspace, progress: Progress) -> None:
     """Only when nobody is logged in. State goes under the home folder, where it outlives a deleted project."""
     if not (backend_url() or os.environ.get("PULUMI_ACCESS_TOKEN")):
-        workspace.pulumi("login", Path.home().as_uri())
-        progress.note("Nobody was logged in to Pulumi, so state is kept on this machine (`pulumi login --local`).")
+        workspace.pulumi("login", local_backend(Path.home()))
+        progress.note("Nobody was logged in to Pulumi, so state is kept on this machine, in ~/.pulumi.")
 
 
 def has_stack(workspace: Workspace) -> bool:

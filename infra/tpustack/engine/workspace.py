@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pwd
+import shlex
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,11 +38,17 @@ class Workspace:
         )
         if done.returncode:
             words = (done.stderr or "see above").strip().removeprefix("error: ")
-            hint = f" Create it with `pulumi stack init {self.name}`, then run `pulumi up`." * (
-                "no stack named" in words
-            )
-            raise TpustackError(f"`pulumi {' '.join(arguments[:2])}` failed: {words}.{hint}")
+            raise TpustackError(f"`pulumi {' '.join(arguments[:2])}` failed: {words}.{self._hint(words)}")
         return done.stdout
+
+    def _hint(self, words: str) -> str:
+        if "no stack named" in words:
+            return f" Create it with `pulumi stack init {self.name}`, then run `pulumi up`."
+        if "checkpoint: EOF" in words and backend_url().startswith("file://"):
+            folder = os.path.expanduser(backend_url().removeprefix("file://").partition("?")[0])
+            mend = shlex.join(["find", f"{folder}/.pulumi", "-name", "*.attrs", "-empty", "-delete"])
+            return f" A killed Pulumi left an empty file beside the state, which is whole. Run: {mend}"
+        return ""
 
     @staticmethod
     def _unattended() -> bool:
@@ -68,6 +75,11 @@ def backend_url() -> str:
     return os.environ.get("PULUMI_BACKEND_URL") or str(_pulumi_file("credentials.json").get("current", ""))
 
 
+def local_backend(folder: Path) -> str:
+    """With no .attrs files: Pulumi rewrites them in place, and a kill at that moment makes the stack unreadable."""
+    return f"{folder.as_uri()}?metadata=skip"
+
+
 def selected_stack(root: Path) -> str | None:
     key = hashlib.sha1(os.fsencode((root / "Pulumi.yaml").resolve())).hexdigest()
     settings = _pulumi_file(f"workspaces/*-{key}-workspace.json")
@@ -84,7 +96,7 @@ def enter_twin(root: Path, stack: str) -> Workspace:
     for name in ("PULUMI_CONFIG_PASSPHRASE_FILE", "PULUMI_STACK"):
         os.environ.pop(name, None)
     os.environ.update(
-        PULUMI_BACKEND_URL=(folder / "backend").as_uri(),
+        PULUMI_BACKEND_URL=local_backend(folder / "backend"),
         PULUMI_HOME=str(folder / "home"),
         PULUMI_CONFIG_PASSPHRASE="",
         PULUMI_SKIP_UPDATE_CHECK="true",
