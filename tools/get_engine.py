@@ -19,6 +19,8 @@ exec "$folder/.venv/bin/python" "$(dirname "$0")/language_host.py" "$@"
 
 
 def build(programs: Path) -> None:
+    if not shutil.which("go"):
+        raise FileNotFoundError("Go is not installed.")
     print(f"Building Pulumi {binary.VERSION} with Go. This takes a few minutes, once.", flush=True)
     programs.mkdir(parents=True, exist_ok=True)
     version = f"-s -w -X github.com/pulumi/pulumi/sdk/v3/go/common/version.Version={binary.VERSION}"

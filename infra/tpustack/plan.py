@@ -107,11 +107,14 @@ def _job_spec(stack: Stack, workload: Workload, folder: Path, tree: Tree) -> Job
                 "container", f"there is no {container.dockerfile} in the code folder. Correct the path"
             )
         container, build = container.model_copy(update={"dockerfile": dockerfile}), build_digest(tree, dockerfile)
+    # The user's own machine may be unable to download a Python that they never asked for.
+    any_python = stack.config.target == "local" and not (workload.python or container)
     return JobSpec(
         name=stack.config.job.name or names.slug(folder.name) or "job",
         framework=name,
         version=version or None,
         python=None if container else frameworks.choose_python(name, version or None, workload.python),
+        spare_pythons=frameworks.supported_pythons(name, version or None) if any_python else None,
         packages=read_packages(workload, folder, tree),
         container=container,
         build=build,

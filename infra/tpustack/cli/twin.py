@@ -174,11 +174,17 @@ class Twin:
             return exit_code(record or None)
 
     def _pulumi(self, workspace: Workspace, verb: str) -> int:
+        command = [
+            str(find_pulumi()),
+            verb,
+            "--yes",
+            "--skip-preview",
+            "--suppress-outputs",
+            "--stack",
+            workspace.stack,
+        ]
         terminal.note(f"$ pulumi {verb} --stack {workspace.stack}")
-        with subprocess.Popen(
-            [find_pulumi(), verb, "--yes", "--skip-preview", "--suppress-outputs", "--stack", workspace.stack],
-            cwd=workspace.root,
-        ) as process:
+        with subprocess.Popen(command, cwd=workspace.root) as process:
             try:
                 return process.wait()
             except KeyboardInterrupt:

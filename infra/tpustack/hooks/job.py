@@ -27,6 +27,7 @@ class JobSpec(Stored):
     framework: str
     version: str | None = None
     python: str | None = None
+    spare_pythons: str | None = None  # a range that will do if `python` cannot be had
     apt: list[str] = []
     source: Source | None = None
     packages: Packages = Packages()

@@ -49,7 +49,8 @@ class Setup:
         """Returns the lock: the pinned requirements, or the image by digest."""
         job = self._job
         for step in steps.base_steps(job, self._traits):
-            self._ensure(step)
+            for other in {text.strip() for text in self._ensure(step).values() if text}:  # only `python` answers
+                self._pod.progress.warn(f"Python {job.python} cannot be had here, so this runs on {other}.")
         key = steps.lock_key(job, self._context.repository)
         lock = self._lock(key)
         step = self._pull_step(lock) if job.container else steps.install_step(job, lock, self._traits)
@@ -67,14 +68,16 @@ class Setup:
         done = {index: seen["setup"]["done"] for index, seen in self._context.seen.items()}
         return step, position, [w for w in self._pod.workers if done[w.index][position : position + 1] != [step.digest]]
 
-    def _ensure(self, step: Step) -> bool:
+    def _ensure(self, step: Step) -> dict[int, Any]:
+        """The results of the workers that had to run it."""
         step, position, behind = self._advance(step)
-        if behind:
-            self._make_way()
-            self._run(step, behind, position)
+        if not behind:
+            return {}
+        self._make_way()
+        results = self._run(step, behind, position)
         for worker in behind:
             self._context.seen[worker.index]["setup"]["done"][position:] = [step.digest]
-        return bool(behind)
+        return results
 
     def _make_way(self) -> None:
         """A running job must not have its environment changed under it."""

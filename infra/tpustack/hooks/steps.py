@@ -51,7 +51,8 @@ def base_steps(job: JobSpec, traits: WorkerTraits) -> list[Step]:
     """What comes before the requirements can be resolved."""
     steps = []
     if job.python:
-        steps.append(Step("python", script("python"), [job.python], {"uv.txt": UV}))
+        wanted = [job.python, job.spare_pythons] if job.spare_pythons else [job.python]
+        steps.append(Step("python", script("python"), wanted, {"uv.txt": UV}))
     if job.apt and traits.may_change_system:
         steps.append(Step("apt", script("apt"), job.apt, interruptible=False))  # killing dpkg damages the system
     if job.source:

@@ -45,6 +45,11 @@ def framework(name: str) -> Framework:
     return found
 
 
+def supported_pythons(name: str, version: str | None) -> str:
+    oldest, newest = framework(name).python_range(version)
+    return f">=3.{oldest[1]},<3.{newest[1] + 1}"
+
+
 def choose_python(name: str, version: str | None, wanted: str | None) -> str:
     oldest, newest = framework(name).python_range(version)
     if wanted and not oldest <= numbers(wanted)[:2] <= newest:
