@@ -16,8 +16,6 @@ from support.driver import Driver
 from support.gcloud import Gcloud
 from support.project import BIN, Project
 from support.waiting import processes_under, until
-from tpustack.engine.deployment import cache_deployment, deployment_of
-from tpustack.engine.workspace import Workspace
 from tpustack.files import user_cache
 from tpustack.rehearsal.client import Rehearsal
 
@@ -81,9 +79,7 @@ class Rig:
         with patch("tpustack.hooks.setup.prepare_slice"):  # it installs the agent, which `run` also does
             self.driver.up()
         project.configure(workload="job")
-        resources = [{"type": entry.kind, "outputs": entry.outputs} for entry in self.driver.state.values()]
-        deployment = deployment_of(resources)
-        cache_deployment(Workspace(project.root, "dev"), deployment)
+        deployment = self.driver.open_to_commands()
         cloud.control("faults", ssh_server="openssh")
         self.homes = self.driver.homes()
         self.workers = len(self.homes)

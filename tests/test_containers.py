@@ -286,6 +286,16 @@ def test_stop_relaunch_exec_and_destroy(driver, project, published):
     assert processes_of(homes) == []
 
 
+def test_ssh_enters_the_container_only_when_asked(driver, project, published):
+    project.configure(tpu={"accelerator": "v4-8"}, job={"wait": False})
+    project.workload(python=None, container=published, run="echo training; sleep 600")
+    driver.up()
+    driver.open_to_commands()
+    until(lambda: driver.log(0))
+    for flag, seen in (("--container", "in yes\n"), ("", "in\n")):
+        assert project.start("sh", "-c", f"echo 'echo in $FROM_IMAGE' | tpustack ssh -s dev {flag}").finish() == seen
+
+
 def test_one_failure_gets_the_blame_and_a_deaf_peer_is_killed(driver, project, published, tmp_path):
     project.configure(job={"wait": True})
     project.workload(

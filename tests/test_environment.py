@@ -20,7 +20,7 @@ from uv import find_uv_bin
 from support.project import Command
 from support.waiting import need, until
 from tpustack.errors import TpustackError
-from tpustack.hooks import steps
+from tpustack.hooks import frameworks, steps
 
 TOKEN = "t0ken-of-ours"
 VERSIONS = """
@@ -163,6 +163,18 @@ def test_source_is_fetched_at_its_commit_with_its_own_requirements(driver, proje
     project.workload(source=source | {"commit": "0" * 39 + "f"})
     with pytest.raises(TpustackError, match=r"has no commit 0+f\. Push it"):
         driver.up()
+
+
+def test_submodules_are_fetched_when_asked_for(driver, project, site):
+    commit(site.folder / "library.git", {"note": "from the library\n"})
+    upstream = site.folder / "model.git"
+    subprocess.run(["git", "clone", "-q", site.folder / "library.git", upstream / "library"], check=True)
+    head = commit(upstream, {".gitmodules": '[submodule "library"]\npath = library\nurl = ../library.git\n'})
+    source = {"git": f"{site.url}/model.git", "commit": head}
+    for submodules, seen in ((False, ""), (True, "note\n")):
+        project.workload(source=source | {"submodules": submodules}, run="ls library")
+        driver.up()
+        assert driver.log(0) == seen
 
 
 def test_a_private_source_and_index_take_a_token_that_is_kept_nowhere(driver, project, site):
@@ -340,6 +352,16 @@ def test_an_old_image_with_python_3_8_and_no_uv_runs_the_job_on_the_named_python
     assert (job, agent[:11]) == (project.spec["python"], "Python 3.8.")
     folder = driver.homes()[0] / ".tpustack"
     assert (folder / "uv").readlink() == folder / "tools/bin/uv"
+
+
+def test_another_python_stands_in_for_a_missing_default_but_never_for_a_named_one(driver, project, monkeypatch):
+    project.workload(python="3.98", run="python -V")
+    with pytest.raises(TpustackError, match=r"No interpreter found for Python 3\.98"):
+        driver.up()
+    monkeypatch.setattr(frameworks, "DEFAULT_PYTHON", (3, 98))
+    project.workload(python=None)
+    driver.up()
+    assert f"Python 3.98 cannot be had here, so this runs on {driver.log(0).strip()}." in driver.said
 
 
 def test_a_rehearsal_skips_apt_and_refuses_sudo(driver, project):

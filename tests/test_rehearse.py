@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -26,6 +27,16 @@ def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, eng
     assert "[0] resumed" in output
     assert "A rehearsal cannot show" in output
     assert (project.root / "stacks/Pulumi.dev.yaml").read_text() == before
+    until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_with_no_engine_the_job_still_runs_through_the_hooks(project):
+    project.workload(run='echo "$TPUSTACK_WORKERS workers"')
+    too_old = "from tpustack import cli; from tpustack.engine import binary; binary.OLDEST = (99, 0, 0); cli.main()"
+    output = project.start(sys.executable, "-c", too_old, "rehearse").finish()
+    assert "No Pulumi CLI 99.0.0 or later was found" in output
+    assert "2 workers" in output
+    assert "$ pulumi" not in output
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
 
 

@@ -133,6 +133,10 @@ def test_a_locked_down_project_trains_through_a_tunnel_with_no_public_address(dr
     driver.up()
     assert [worker.get("external") for worker in driver.outputs("Slice")["pod"]["workers"]] == [None, None]
     assert driver.log(1) == "hello\n"
+    driver.open_to_commands()
+    assert "ProxyCommand" in project.tpustack("ssh", "-s", "dev", "--config")
+    shell = project.start("sh", "-c", "echo 'echo in $TPUSTACK_WORKER' | tpustack ssh -s dev -w 1")
+    assert shell.finish() == "in 1\n"
 
 
 def test_a_tunnel_that_exits_shows_its_own_error_and_a_crowded_one_takes_turns(driver, project):

@@ -21,6 +21,8 @@ from support.waiting import until
 from tpustack import plugin, targets
 from tpustack.cloud.pod import PodInfo
 from tpustack.cloud.records import Records
+from tpustack.engine.deployment import cache_deployment, deployment_of
+from tpustack.engine.workspace import Workspace
 from tpustack.errors import TpustackError
 from tpustack.hooks.pod import Pod
 from tpustack.program import TpuStack
@@ -211,6 +213,12 @@ class Driver(pulumi.runtime.Mocks):
 
     def records(self):
         return Records(self.connection, self.outputs("Sweep")["bucket"], "dev", self.outputs("Claim")["owner"])
+
+    def open_to_commands(self):
+        """As if a command had read the engine's state once."""
+        deployment = deployment_of([{"type": entry.kind, "outputs": entry.outputs} for entry in self.state.values()])
+        cache_deployment(Workspace(self.project.root, "dev"), deployment)
+        return deployment
 
     def faults(self, **changes):
         self.cloud.control("faults", **changes)
