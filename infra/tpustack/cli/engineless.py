@@ -7,6 +7,7 @@ from tpustack.cloud.tpu import TpuApi
 from tpustack.hooks.context import JobContext
 from tpustack.hooks.job import secret_values
 from tpustack.hooks.launch import LaunchOptions, launch
+from tpustack.hooks.lines import Sink
 from tpustack.hooks.setup import prepare_slice
 from tpustack.plan import Plan
 from tpustack.provider.claim import new_identity
@@ -17,7 +18,7 @@ from tpustack.slices.acquire import Acquisition
 from tpustack.slices.spec import SliceSpec
 
 
-def train_without_engine(plan: Plan, rehearsal: Rehearsal) -> int:
+def train_without_engine(plan: Plan, rehearsal: Rehearsal, sink: Sink) -> int:
     config, identity = plan.stack.config, new_identity()
     cloud = rehearsal.cloud(plan.stack.required_project())
     api, tpu = TpuApi(cloud, terminal), config.tpu.model_copy(update={"create": "queued"})
@@ -35,4 +36,4 @@ def train_without_engine(plan: Plan, rehearsal: Rehearsal) -> int:
         context = JobContext(pod, cloud, None, job, plan.tree, secret_values(job.secrets, {}), repository)
         context.inspect()
         record = launch(context, LaunchOptions("run", config.job.stall_limit, {}))
-        return follow_to_end(pod, pod.workers, record.name, record.attempt)
+        return follow_to_end(pod, pod.workers, record.name, record.attempt, sink)

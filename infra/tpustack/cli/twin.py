@@ -19,7 +19,7 @@ from tpustack.cli.run import read_secrets
 from tpustack.cli.session import Session
 from tpustack.cli.watcher import Watcher
 from tpustack.config.stack_file import read_stack, stack_names, stack_path
-from tpustack.engine.binary import NoEngineError, find_pulumi
+from tpustack.engine.binary import NoEngineError, find_pulumi, installed_pulumi
 from tpustack.engine.scaffold import write_project
 from tpustack.engine.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
 from tpustack.errors import SliceLostError, TpustackError
@@ -79,7 +79,7 @@ class Twin:
             if not keep:
                 self._tear_down(workspace, cloud)
         terminal.note(_LIMITS)
-        if plan.stack.config.bucket and not keep:
+        if plan.stack.config.bucket and not keep and installed_pulumi():
             terminal.note("The next rehearsal empties the bucket's folder.")
         terminal.note(f"The rehearsal failed with exit code {code}; see above." if code else "The rehearsal succeeded.")
         if keep:
@@ -134,7 +134,7 @@ class Twin:
             from tpustack.cli.engineless import train_without_engine
 
             terminal.warn(f"{error}\nRehearsing through the hooks alone, without Pulumi or a bucket.")
-            return train_without_engine(plan, cloud)
+            return train_without_engine(plan, cloud, _print_without_gloo)
         workspace.pulumi("stack", "select", "--create", workspace.stack)
         if code := self._pulumi(workspace, "up"):
             return code
