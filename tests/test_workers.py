@@ -158,6 +158,17 @@ def test_logs_and_artifacts_outlive_a_slice_that_vanishes(driver, project):
     ]
 
 
+def test_over_a_slow_link_a_steady_log_is_one_object_and_a_busy_artifact_arrives(driver, project):
+    project.configure(tpu={"accelerator": "v4-8"})
+    project.workload(run='while sleep 0.05; do echo "$((step += 1))" | tee -a "$TPUSTACK_ARTIFACTS/metrics"; done')
+    driver.faults(upload_seconds=0.2)
+    driver.up()
+    records = driver.records()
+    metrics = until(lambda: records.bucket.read(f"{records.attempt_prefix('job', 1)}/worker-0/artifacts/metrics"))
+    assert metrics.split() == [b"%d" % step for step in range(1, metrics.count(b"\n") + 1)]
+    assert len(archive.log_objects(records, "job", 1)[0]) == 1
+
+
 def test_a_preemption_notice_reaches_the_job_as_sigterm(driver, project):
     project.workload(run="trap 'echo saving; exit' TERM; echo ready; sleep 600 & wait")
     driver.up()

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from http.client import HTTPException
-from typing import IO
+from typing import IO, Iterator
 from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import HTTPHandler, OpenerDirector, Request, urlopen
@@ -28,6 +28,17 @@ def metadata(key: str) -> str:
 def fresh_token() -> tuple[str, float]:
     reply = json.loads(metadata("instance/service-accounts/default/token"))
     return reply["access_token"], time.monotonic() + reply["expires_in"] - 60
+
+
+def _first_bytes(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Exactly as many as were announced, though the job may still be writing the file."""
+    file.seek(0)
+    while size:
+        chunk = file.read(min(size, 1 << 20))
+        if not chunk:
+            raise OSError("the file shrank while it was being sent")
+        size -= len(chunk)
+        yield chunk
 
 
 class Google:
@@ -57,11 +68,13 @@ class Google:
         if time.monotonic() >= self._token[1]:
             self._token = fresh_token()
         headers = {"Authorization": f"Bearer {self._token[0]}", "Content-Type": "application/octet-stream"}
-        if body is not None and not isinstance(body, bytes):
+        data: bytes | Iterator[bytes] | None
+        if body is None or isinstance(body, bytes):
+            data = body
+        else:
             size = body.seek(0, os.SEEK_END)
-            headers["Content-Length"] = str(size)
-            body.seek(0)
-        with urlopen(Request(url, body, headers, method=method), timeout=60) as response:
+            headers["Content-Length"], data = str(size), _first_bytes(body, size)
+        with urlopen(Request(url, data, headers, method=method), timeout=60) as response:
             if sink is None:
                 return bytes(response.read())
             sink.seek(0)

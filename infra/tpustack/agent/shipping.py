@@ -18,6 +18,10 @@ _INTERVAL = 2
 # An object is rewritten until it has this much, so that a slow log is few objects and a rewrite is cheap.
 _SEALED_BYTES = 64 << 10
 _LARGEST_BYTES = 4 << 20
+_LAST_PATIENCE = 300
+# A file that never stops changing is copied this often, and a large one less often.
+_BUSY_INTERVAL = 10
+_BUSY_BYTES_PER_SECOND = 1 << 20
 
 
 class Shipper:
@@ -28,6 +32,7 @@ class Shipper:
         self._artifacts = artifacts
         self._start = self._shipped = 0
         self._copied: dict[str, tuple[int, int]] = {}
+        self._waiting_since: dict[str, float] = {}
         self._final: Json = {}
         self._due = (log.rotated, threading.Event())
         # Apart, so that a large artifact does not hold back the log.
@@ -39,6 +44,7 @@ class Shipper:
             thread.start()
 
     def finish(self, status: Json, patience: float) -> None:
+        self._google = Google(self._google.site, min(patience, _LAST_PATIENCE))  # there is no later pass
         self._final = status
         for due in self._due:
             due.set()
@@ -57,11 +63,12 @@ class Shipper:
                 ship(last)
 
     def _ship_log(self, last: bool) -> None:
-        while self._shipped < self._log.size():
+        size = self._log.size()  # once: what is printed during an upload waits for the next pass
+        while self._shipped < size:
             start, data = self._log.read(self._start, _LARGEST_BYTES)
             self._google.upload(f"{self._prefix}/log.{start:015}", data)
             self._shipped = start + len(data)
-            sealed = len(data) >= _SEALED_BYTES or self._shipped < self._log.size()
+            sealed = len(data) >= _SEALED_BYTES or self._shipped < size  # or a segment has ended
             self._start = self._shipped if sealed else start
         if last:
             self._google.upload(f"{self._prefix}/status.json", json.dumps(self._final).encode())
@@ -72,8 +79,12 @@ class Shipper:
                 with suppress(FileNotFoundError, PermissionError):
                     facts = os.stat(path)
                     stamp = (facts.st_size, facts.st_mtime_ns)
-                    at_rest = last or time.time() - facts.st_mtime > _INTERVAL
-                    if stat.S_ISREG(facts.st_mode) and at_rest and self._copied.get(path) != stamp:
+                    if not stat.S_ISREG(facts.st_mode) or self._copied.get(path) == stamp:
+                        continue
+                    waited = time.time() - self._waiting_since.setdefault(path, time.time())
+                    overdue = waited > _BUSY_INTERVAL + facts.st_size / _BUSY_BYTES_PER_SECOND
+                    if last or overdue or time.time() - facts.st_mtime > _INTERVAL:
                         with open(path, "rb") as file:
                             self._google.upload(f"{self._prefix}/artifacts{path[len(self._artifacts) :]}", file)
                         self._copied[path] = stamp
+                        del self._waiting_since[path]

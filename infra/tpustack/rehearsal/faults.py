@@ -38,6 +38,7 @@ class Faults(BaseModel):
     hold: list[str] = []  # states that requests do not leave
     quota: int | None = None  # requests per zone, in any state
     step_seconds: float = 0.1  # how long each passing state lasts
+    upload_seconds: float = 0
     endless_operations: bool = False
     page_size: int = 100
     token_lifetime: float = 3600

@@ -1,5 +1,6 @@
 """As much of the Storage JSON API as tpustack calls. A bucket is a folder, which is what jobs see as their output."""
 
+import asyncio
 import os
 import shutil
 import tempfile
@@ -71,6 +72,7 @@ async def delete(request: web.Request) -> web.Response:
 @routes.post("/upload/storage/v1/b/{bucket}/o")
 async def upload(request: web.Request) -> web.Response:
     world, path = request.app[WORLD], _path(request, request.query["name"])
+    await asyncio.sleep(world.faults.upload_seconds)
     descriptor, draft = tempfile.mkstemp(dir=world.folder)
     try:
         with open(descriptor, "wb") as file:
