@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from support.project import REPOSITORY, Command
+from support.project import REPOSITORY, Command, Project
 from support.waiting import processes_under, until
 from tpustack.config.stack_file import read_stack
 from tpustack.plan import make_plan
@@ -25,9 +25,18 @@ def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, eng
     before = (project.root / "stacks/Pulumi.dev.yaml").read_text()
     output = project.tpustack("rehearse", "--preempt", "3s", code=5)
     assert "[0] resumed" in output
+    assert "saved nothing" not in output
     assert "A rehearsal cannot show" in output
     assert (project.root / "stacks/Pulumi.dev.yaml").read_text() == before
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_a_job_that_saves_nothing_is_told_so_in_a_folder_with_spaces(tmp_path, engine):
+    project = Project(tmp_path / "my project é")
+    project.configure(target=None, tpu={"accelerator": "v4-8"})
+    project.workload(setup="pip install --no-index pip", run="[ $TPUSTACK_ATTEMPT = 2 ] || sleep 600")
+    assert "saved nothing in $TPUSTACK_OUTPUT" in project.tpustack("rehearse", "--preempt", "1s")
+    assert "Run `tpustack rehearse -s dev --keep`" in project.tpustack("stop", "-s", "dev-rehearsal", code=1)
 
 
 def test_with_no_engine_the_job_still_runs_through_the_hooks(project):

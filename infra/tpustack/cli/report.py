@@ -11,7 +11,7 @@ from tpustack.cli.session import NotUpError, Session
 from tpustack.cloud.pod import worker_ranges
 from tpustack.config.fields import format_duration
 from tpustack.engine.deployment import cached_deployment
-from tpustack.engine.workspace import Workspace
+from tpustack.engine.workspace import Workspace, way_up
 from tpustack.errors import SliceLostError
 from tpustack.hooks.pod import Pod
 from tpustack.hooks.verdict import consensus
@@ -124,7 +124,7 @@ def _unreachable(why: str) -> Json:
 def render(report: Json) -> str:
     tpu, job = report["slice"], report["job"]
     if not tpu:
-        return f"Stack {report['stack']} is not up. Run `pulumi up`."
+        return f"Stack {report['stack']} is not up. Run `{way_up(report['stack'])}`."
     where = f"{tpu['name']}, {tpu['accelerator'] or 'custom topology'} in {tpu['zone']}: " if tpu["name"] else ""
     rows = [["slice", f"{where}{tpu['state']} ({tpu['detail']})"]]
     if tpu["up_seconds"] is not None:

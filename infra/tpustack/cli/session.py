@@ -8,7 +8,7 @@ from tpustack.cli.output import terminal
 from tpustack.cloud.context import Cloud
 from tpustack.cloud.pod import PodInfo
 from tpustack.engine.deployment import Deployment, cache_deployment, cached_deployment, export_deployment
-from tpustack.engine.workspace import Workspace
+from tpustack.engine.workspace import Workspace, way_up
 from tpustack.errors import SliceLostError, TpustackError
 from tpustack.hooks.pod import Pod, WorkersError
 from tpustack.hooks.worker import Worker
@@ -32,7 +32,7 @@ class Session:
     def _export(self) -> Deployment:
         deployment = export_deployment(self.workspace)
         if not deployment:
-            raise NotUpError(f"Stack {self.workspace.name} is not up. Run `pulumi up`.")
+            raise NotUpError(f"Stack {self.workspace.name} is not up. Run `{way_up(self.workspace.stack)}`.")
         return deployment
 
     @property
@@ -52,9 +52,9 @@ class Session:
 
     def info(self) -> PodInfo:
         if not self.deployment.pod:
-            raise NotUpError(
-                f"Stack {self.workspace.name} has no ready slice. See `tpustack status`, or run `pulumi up`."
-            )
+            self._refuse_if_released()
+            fix = f"See `tpustack status`, or run `{way_up(self.workspace.stack)}`"
+            raise NotUpError(f"Stack {self.workspace.name} has no ready slice. {fix}.")
         return PodInfo.load(self.deployment.pod)
 
     def reach(self, selection: str | None = None) -> tuple[Pod, list[Worker], dict[int, TpustackError]]:
@@ -82,7 +82,16 @@ class Session:
     def _require_alive(self) -> None:
         from tpustack.slices.health import require_alive
 
-        require_alive(self.api(), self.info())
+        try:
+            require_alive(self.api(), self.info())
+        except SliceLostError:
+            self._refuse_if_released()
+            raise
+
+    def _refuse_if_released(self) -> None:
+        records = self.records()
+        if release := records and records.release():
+            raise SliceLostError(release.describe())
 
     def _connect(self, selection: str | None) -> tuple[Pod, list[Worker], dict[int, TpustackError]]:
         from tpustack.cli.options import parse_workers

@@ -151,8 +151,14 @@ class Twin:
             terminal.warn("The job ended before --preempt took the slice away. Choose a shorter time.")
         if self._preempted and code not in (0, 130):
             timer.join()
+            records = Session(workspace).records()
+            saved = records and records.has_output(plan.job.name)
             Watcher(workspace).run(once=True)
             code = self._follow(workspace)
+            if not saved:
+                terminal.warn(
+                    "The job had saved nothing in $TPUSTACK_OUTPUT when it was preempted, so it started over."
+                )
         return code
 
     def _preempt(self, cloud: Rehearsal) -> None:

@@ -70,6 +70,12 @@ class Release(Stored):
     def covers(self, digest: str | None) -> bool:
         return digest in (self.digest, self.declared or self.digest)
 
+    def describe(self) -> str:
+        return (
+            f"The slice released itself ({self.reason}) and is not bought again for the same job. "
+            "To buy one, change the job and run `pulumi up`, or run `pulumi up --replace '**:Slice::*'`."
+        )
+
 
 class Policy(Stored):
     """When the slice deletes itself. Workers read it afresh, so an edit reaches a running slice."""
@@ -150,6 +156,9 @@ class Records:
             "retry_grace": self.cloud.timing.retry_grace,
             "idle_limit": self.cloud.timing.idle_limit,
         }
+
+    def has_output(self, job: str) -> bool:
+        return any(self.bucket.names(f"{self.stack}/{job}/"))
 
     def claim_name(self, job: str) -> str:
         return f"{self._stack}/jobs/{job}/claim.json"

@@ -43,7 +43,14 @@ class Workspace:
 
     def _hint(self, words: str) -> str:
         if "no stack named" in words:
-            return f" Create it with `pulumi stack init {self.name}`, then run `pulumi up`."
+            from tpustack.config.document import suggestion
+            from tpustack.config.stack_file import stack_names
+
+            names = stack_names(self.root)
+            if self.name in names:
+                return f" Create it with `pulumi stack init {self.name}`, then run `pulumi up`."
+            twins = [name + TWIN_SUFFIX for name in names if twin_folder(self.root, name).is_dir()]
+            return f" {suggestion(self.name, names + twins)}"
         if "checkpoint: EOF" in words and backend_url().startswith("file://"):
             folder = os.path.expanduser(backend_url().removeprefix("file://").partition("?")[0])
             mend = shlex.join(["find", f"{folder}/.pulumi", "-name", "*.attrs", "-empty", "-delete"])
@@ -84,6 +91,12 @@ def selected_stack(root: Path) -> str | None:
     key = hashlib.sha1(os.fsencode((root / "Pulumi.yaml").resolve())).hexdigest()
     settings = _pulumi_file(f"workspaces/*-{key}-workspace.json")
     return os.environ.get("PULUMI_STACK") or settings.get("stacks", {}).get(backend_url()) or settings.get("stack")
+
+
+def way_up(stack: str) -> str:
+    """A bare `pulumi up` would buy the selected stack, which may be another one, and real."""
+    original = stack.removesuffix(TWIN_SUFFIX)
+    return f"pulumi up -s {stack}" if original == stack else f"tpustack rehearse -s {original} --keep"
 
 
 def twin_folder(root: Path, stack: str) -> Path:

@@ -125,7 +125,7 @@ def _look_up(context: JobContext, records: Records, launcher: str) -> _Stored:
     return _Stored(
         *at_once(
             lambda: _claim_of(context, records),
-            lambda: any(records.bucket.names(f"{records.stack}/{context.job.name}/")),
+            lambda: records.has_output(context.job.name),
             lambda: context.snapshots.last() if context.snapshots and launcher != "up" else None,
         )
     )

@@ -86,14 +86,8 @@ class Slice(Lifecycle):
     def _diff_released(self, old: SliceState, new: SliceInputs, release: Release) -> Change:
         if not release.covers(new.policy.digest):
             return Change(["policy"], replace=True)
-        self._explain(release)
+        self.progress.note(release.describe())
         return Change([] if old.status == "released" else ["status"])
-
-    def _explain(self, release: Release) -> None:
-        self.progress.note(
-            f"The slice released itself ({release.reason}) and is not bought again for the same job. "
-            "To buy one, change the job, or run: pulumi up --replace '**:Slice::*'"
-        )
 
     def _changed_hardware(self, old: SliceState, new: SliceInputs) -> list[str]:
         wanted = new.hardware()
@@ -142,6 +136,8 @@ class Slice(Lifecycle):
         try:
             if not self._stays_released(api, new, current):
                 self._bring_up(api, acquisition, new, current)
+            elif current.release and not old:  # otherwise the diff has said it
+                self.progress.note(current.release.describe())
         except TpustackError as error:
             current.zone = acquisition.zone
             raise UnfinishedError(self._last_words(error, new, current), current) from None
@@ -152,7 +148,6 @@ class Slice(Lifecycle):
         if release:
             sweep(api, new.owner, new.known_zones)  # in case its own deletion did not go through
         if release and release.covers(new.policy.digest):
-            self._explain(release)
             current.status, current.pod, current.release = "released", {}, release
             return True
         current.release = None

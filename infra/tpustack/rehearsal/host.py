@@ -66,7 +66,7 @@ def shared_variables(folder: Path) -> dict[str, str]:
         "NO_GCE_CHECK": "True",
         "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
         "PJRT_NPROC": "32",  # with only a thread per core, a loop that does not wait on each step deadlocks
-        "PIP_CONSTRAINT": str(folder / "no-libtpu.txt"),  # for a `setup` that calls pip or uv itself
-        "UV_EXCLUDE": str(folder / "no-libtpu.txt"),
+        # For a `setup` that calls pip or uv itself. A URL, since both split the value at spaces.
+        **dict.fromkeys(("PIP_CONSTRAINT", "UV_EXCLUDE"), (folder / "no-libtpu.txt").as_uri()),
         "TPUSTACK_REHEARSAL_BYTECODE": str(user_cache() / "bytecode"),
     }
