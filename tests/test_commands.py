@@ -237,7 +237,9 @@ class TestOnOneSlice:
     def test_push_copies_a_folder_to_the_chosen_workers(self, loop, tmp_path):
         (tmp_path / "my data/deep").mkdir(parents=True)
         (tmp_path / "my data/deep/tool").touch(0o755)
-        assert "to workers 1,3." in loop.tpustack("push", tmp_path / "my data/deep/..", "~/in", "-w", "1,3")
+        assert "into the folder ~/in on workers 1,3." in loop.tpustack(
+            "push", tmp_path / "my data/deep/..", "~/in", "-w", "1,3"
+        )
         tools = [home / "in/my data/deep/tool" for home in homes(loop.cloud)]
         assert [os.access(tool, os.X_OK) for tool in tools] == [False, True, False, True]
 

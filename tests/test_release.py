@@ -30,6 +30,22 @@ def test_teardown_releases_the_slice_until_the_job_changes_or_it_is_replaced(dri
     assert driver.held() == NOTHING
 
 
+def test_run_warns_of_teardown_and_the_artifacts_then_come_from_the_bucket(stack, cloud):
+    stack.configure(job={"teardown": "on-success"})
+    stack.workload(run="sleep 600")
+    stack.pulumi("up")
+    save = 'mkdir "$TPUSTACK_ARTIFACTS/plots"; echo $TPUSTACK_WORKER > "$TPUSTACK_ARTIFACTS/plots/my loss"'
+    assert "job.teardown (on-success) frees the slice" in stack.tpustack("run", "--detach", "--", save)
+    until(lambda: not cloud.control("state")["requests"])
+    assert "released itself (job.teardown" in stack.tpustack("fetch", "some-path", code=1)
+    stack.tpustack("fetch", "-w", "1")
+    fetched = stack.root / "fetched"
+    assert {str(path.relative_to(fetched)): path.read_text() for path in fetched.glob("*/plots/*")} == {
+        "worker-1/plots/my loss": "1\n"
+    }
+    assert stack.pulumi("up").partition("Diagnostics:")[2].count("released itself") == 1
+
+
 def test_on_success_keeps_a_failed_job_and_always_does_not(driver, project):
     project.configure(job={"teardown": "on-success", "wait": True})
     project.workload(run="false")

@@ -4,18 +4,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tpustack.cli.options import StackOption, WorkerOption, parse_workers
+from tpustack.cli.options import StackOption, WorkerOption
 from tpustack.errors import SliceLostError, TpustackError
 
 if TYPE_CHECKING:
     from tpustack.cli.session import Session
-    from tpustack.cloud.records import JobRecord, Records
-    from tpustack.engine.workspace import Workspace
+    from tpustack.cloud.records import JobRecord
     from tpustack.hooks.lines import Sink
     from tpustack.hooks.pod import Pod
     from tpustack.hooks.worker import Worker
-
-_MOST_WORKERS = 1 << 16
 
 
 def logs(
@@ -23,10 +20,10 @@ def logs(
     worker: WorkerOption = None,
     attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The latest by default.")] = None,
     name: Annotated[str | None, typer.Option(metavar="JOB", help="The current job by default.")] = None,
-    follow: Annotated[bool, typer.Option(help="Go on until the job ends.")] = True,
+    follow: Annotated[bool, typer.Option("--follow/--no-follow", "-f", help="Go on until the job ends.")] = True,
 ) -> None:
     """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
-    from tpustack.cli.output import terminal
+    from tpustack.cli.output import print_lines
     from tpustack.cli.session import Session
     from tpustack.engine.workspace import open_workspace
 
@@ -38,9 +35,12 @@ def logs(
         absence = "The workers hold no such log."
     except SliceLostError as error:
         absence = str(error)
-    records, job = _archive(workspace, session, name, absence)
-    terminal.note(f"Reading from gs://{records.bucket.name}.")
-    _from_bucket(records, job, attempt, worker, absence)
+    from tpustack.cli.archived import archived_workers, latest_attempt
+    from tpustack.hooks.logs import replay
+
+    records, job, latest = latest_attempt(workspace, session, name, absence)
+    if not replay(records, job, attempt or latest, archived_workers(worker), print_lines):
+        raise TpustackError(f"{absence} The bucket has no log of job {job}, attempt {attempt or latest}.")
 
 
 def _from_workers(session: "Session", selection: str | None, name: str | None, attempt: int | None, wait: bool) -> bool:
@@ -69,38 +69,6 @@ def _from_workers(session: "Session", selection: str | None, name: str | None, a
     if record:
         terminal.note(record.describe())
     return record is not None
-
-
-def _archive(
-    workspace: "Workspace", session: "Session | None", name: str | None, absence: str
-) -> tuple["Records", str]:
-    """The bucket and the job's name. After `destroy`, only the stack file still knows them."""
-    from tpustack import targets
-    from tpustack.cloud.records import Records
-    from tpustack.config.stack_file import read_stack
-    from tpustack.plan import make_plan
-
-    records = session.records() if session else None
-    current = records and records.job()
-    if records and current:
-        return records, name or current.name
-    plan = make_plan(workspace.root, read_stack(workspace.root, workspace.name))
-    name = name or (plan.job.name if plan.job else None)
-    if not (plan.bucket and name):
-        raise TpustackError(f"{absence} Logs outlive a slice only with a bucket and a workload.")
-    cloud = targets.connect(plan.stack.config.target, plan.stack.required_project(), plan.stack.impersonate)
-    return Records(cloud, plan.bucket, workspace.name, ""), name
-
-
-def _from_bucket(records: "Records", job: str, attempt: int | None, selection: str | None, absence: str) -> None:
-    from tpustack.cli.output import print_lines
-    from tpustack.cloud.records import OutputClaim
-    from tpustack.hooks.logs import replay
-
-    claim = records.read(records.claim_name(job), OutputClaim)
-    attempt = attempt or (claim.attempt if claim else 1)
-    if not replay(records, job, attempt, parse_workers(selection, _MOST_WORKERS) if selection else None, print_lines):
-        raise TpustackError(f"{absence} The bucket has no log of job {job}, attempt {attempt}.")
 
 
 def exit_code(record: "JobRecord | None") -> int:

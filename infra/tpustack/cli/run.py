@@ -50,6 +50,8 @@ def run(
     cloud, repository = session.cloud, plan.repository(session.deployment.owner)
     url = repository and cloud.repository_url(plan.stack.config.tpu.region, repository)
     context = JobContext(pod, cloud, session.records(), plan.job, plan.tree, secrets, url, seen=seen)
+    if command and (teardown := plan.stack.config.job.teardown) != "never":
+        pod.progress.warn(f"This command is now the job, so job.teardown ({teardown}) frees the slice after it.")
     flag = f" -s {stack}" if stack else ""
     parting = f"Interrupted during the launch. `tpustack status{flag}` shows what is running."
     try:
@@ -63,7 +65,7 @@ def run(
 
 def _look(session: "Session") -> tuple["Pod", dict[int, Any]]:
     pod, _ = session.pod()
-    return pod, pod.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": worker.index == 0}))
+    return pod, pod.inspect()
 
 
 def _plan(workspace: "Workspace", name: str | None, command: str | None, assignments: list[str]) -> "Plan":

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tpustack.cli.options import StackOption, WorkerOption
-from tpustack.errors import TpustackError
+from tpustack.errors import SliceLostError, TpustackError
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def push(
     pod, chosen = session.pod(worker)
     with _meter("pushing") as meter:
         transfer.push(pod, chosen, source, folder, session.records(), meter)
-    terminal.note(f"Pushed {source} to {name_workers([each.index for each in chosen])}.")
+    terminal.note(f"Pushed {source} into the folder {folder} on {name_workers([each.index for each in chosen])}.")
 
 
 def fetch(
@@ -56,19 +56,31 @@ def fetch(
     stack: StackOption = None,
     worker: WorkerOption = None,
 ) -> None:
-    """Copy files from every worker that has them."""
+    """Copy files from every worker that has them. Once the slice is gone, artifacts come from the bucket."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
     from tpustack.cloud.pod import name_workers
     from tpustack.engine.workspace import open_workspace
     from tpustack.hooks import transfer
 
-    pod, chosen = Session(open_workspace(stack)).pod(worker)
-    existed = destination.exists()
-    with _meter("fetching") as meter:
-        found = transfer.fetch(pod, chosen, path, destination, meter)
+    workspace, session, existed = open_workspace(stack), None, destination.exists()
+    try:
+        session = Session(workspace)
+        pod, chosen = session.pod(worker)
+        with _meter("fetching") as meter:
+            found = transfer.fetch(pod, chosen, path, destination, meter)
+        absence = f"No worker has {path or 'any artifacts'}. Look with: tpustack exec -s {workspace.stack} -- ls"
+    except SliceLostError as error:
+        if path:
+            raise
+        from tpustack.cli.archived import archived_workers, latest_attempt
+        from tpustack.hooks.archive import download_artifacts
+
+        records, job, attempt = latest_attempt(workspace, session, None, str(error))
+        found = download_artifacts(records, job, attempt, archived_workers(worker), destination)
+        absence = f"{error} The bucket has no artifacts of job {job}, attempt {attempt}."
     if not found:
-        raise TpustackError(f"No worker has {path or 'any artifacts'}. Look with: tpustack exec -- ls")
+        raise TpustackError(absence)
     if not existed:
         (destination / ".gitignore").write_text("*\n")  # or the next `run` might send it all back as code
     terminal.note(f"Fetched from {name_workers(found)} into {destination}/worker-{'N' if found[1:] else found[0]}.")

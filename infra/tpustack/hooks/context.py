@@ -36,7 +36,7 @@ class JobContext:
         return Snapshots(self.records) if self.records else None
 
     def inspect(self) -> None:
-        self.seen = self.pod.each("looking", lambda w: w.call("jobs.inspect", {"with_memo": w.index == 0}))
+        self.seen = self.pod.inspect()
 
     def site(self) -> Json | None:
         info = self.pod.info

@@ -80,6 +80,10 @@ class Pod:
     def call(self, activity: str, op: str, args: Json) -> dict[int, Any]:
         return self.each(activity, lambda worker: worker.call(op, args))
 
+    def inspect(self) -> dict[int, Any]:
+        """What each worker holds. Only worker 0 sends its lock, which is long."""
+        return self.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": worker.index == 0}))
+
     def each(
         self,
         activity: str,
