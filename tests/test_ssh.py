@@ -163,6 +163,7 @@ def test_a_tunnel_that_exits_shows_its_own_error_and_a_crowded_one_takes_turns(d
         ({"ssh_sources": []}, {}, "No firewall rule lets SSH into network default"),
         ({"ssh_sources": []}, {"access": "internal"}, "No firewall rule"),  # the workers' own rule does not count
         ({"ssh_sources": [], "ssh_source_tags": ["bastion"]}, {}, "No firewall rule"),
+        ({"ssh_sources": ["10.128.0.0/9", "35.235.240.0/20"]}, {}, "No firewall rule"),
         ({"private_google_access": False}, {"access": "internal"}, "--enable-private-ip-google-access"),
     ],
 )

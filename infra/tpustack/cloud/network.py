@@ -102,7 +102,7 @@ def ssh_sources(rules: list[Json], tags: list[str]) -> list[str]:
     return [
         source
         for rank, source in _ranges(rules, "allowed", tags)
-        if not any(first <= rank and _covers(denied, source) for first, denied in denials)
+        if not any(first <= rank and covers(denied, source) for first, denied in denials)
     ]
 
 
@@ -111,7 +111,7 @@ def _ranges(rules: list[Json], action: str, tags: list[str]) -> list[tuple[int, 
     return [(rule.get("priority", 1000), source) for rule in matching for source in rule.get("sourceRanges", [])]
 
 
-def _covers(outer: str, inner: str) -> bool:
+def covers(outer: str, inner: str) -> bool:
     wide, narrow = (ipaddress.ip_network(text, strict=False) for text in (outer, inner))
     return narrow[0] in wide and narrow[-1] in wide
 

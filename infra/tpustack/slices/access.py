@@ -1,13 +1,10 @@
 """What SSH needs from the API: a way in, our key on the nodes, and the workers' addresses and host keys."""
 
-from contextlib import suppress
-from ipaddress import IPv4Network
-
 from pydantic import BaseModel
 
 from tpustack.cloud.failures import ApiError, Kind
 from tpustack.cloud.http import Json
-from tpustack.cloud.network import IAP_RANGE, NetworkApi, network_path, subnetwork_path
+from tpustack.cloud.network import IAP_RANGE, NetworkApi, covers, network_path, subnetwork_path
 from tpustack.cloud.pod import PodInfo, WorkerInfo
 from tpustack.cloud.tpu import Node, TpuApi
 from tpustack.config.catalog import region_of
@@ -17,6 +14,7 @@ from tpustack.slices.health import Health
 from tpustack.slices.spec import USER_SCRIPT_MARK, SliceSpec
 
 _OS_LOGIN_KEY_LIFETIME = 90 * 86400
+_PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
 
 
 class Marks(BaseModel):
@@ -35,7 +33,7 @@ def network_problems(
     path, regions = network_path(network, project), sorted({region_of(zone) for zone in zones})
     rules = api.ssh_rules(path, tags)
     wide_open = "0.0.0.0/0" in rules.sources
-    if not (any(map(_covers_iap, rules.sources)) if network.access == "iap" else rules.sources):
+    if not any(_may_admit_us(source, network.access) for source in rules.sources):
         source = IAP_RANGE if network.access == "iap" else "YOUR_ADDRESS"
         unsure = (
             rules.under_policy
@@ -60,10 +58,11 @@ def network_problems(
     return faults, doubts
 
 
-def _covers_iap(source: str) -> bool:
-    with suppress(ValueError):  # an IPv6 range
-        return IPv4Network(IAP_RANGE).subnet_of(IPv4Network(source, strict=False))
-    return False
+def _may_admit_us(source: str, access: str) -> bool:
+    if access == "iap":
+        return covers(source, IAP_RANGE)
+    closed = [IAP_RANGE, *_PRIVATE_RANGES] if access == "external" else [IAP_RANGE]
+    return not any(covers(wide, source) for wide in closed)
 
 
 def check_way_in(api: TpuApi, spec: SliceSpec) -> None:
