@@ -107,6 +107,8 @@ def test_a_node_preempted_while_it_is_made_is_asked_for_again(driver):
     up = driver.start()
     (first,) = until(lambda: driver.cloud.control("state")["nodes"])
     driver.cloud.control("preempt", seen_as="PREEMPTED")
+    driver.cloud.control("faults", hold=["SUSPENDING"])
+    until(lambda: "is SUSPENDING" in driver.said or up.done())
     driver.cloud.control("faults", hold=[])
     up.result(timeout=60)
     assert driver.held() == (["ACTIVE"], ["READY"])

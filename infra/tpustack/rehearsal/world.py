@@ -146,6 +146,8 @@ class World:
             self._provision(request, nodes)
         elif state == "ACTIVE" and age > _seconds(body.get("runDuration", {}).get("maxRunDuration")):
             self.suspend(request, "SERVICE")
+        elif state == "SUSPENDING" and not nodes and request.get("fails"):
+            self.set_state(request, "FAILED", failedData={"error": request["fails"]})
         elif state == "SUSPENDING" and not nodes:
             self.set_state(request, "SUSPENDED", stateInitiator=body["state"]["stateInitiator"])
         elif state == "DELETING" and not nodes:
@@ -156,11 +158,9 @@ class World:
         states = {node["body"]["state"] for node in nodes}
         if states == {"READY"}:
             self.set_state(request, "ACTIVE")
-        elif not states:
-            self.set_state(request, "FAILED", failedData={"error": {"code": 13, "message": "The node was lost."}})
-        elif states - {"CREATING", "READY", "DELETING"}:
-            for node in nodes:
-                self.set_state(node, "DELETING")
+        elif not states or states - {"CREATING", "READY"}:
+            request["fails"] = {"code": 13, "message": "The node was lost."}
+            self.suspend(request, "SERVICE")
 
     def _grant_or_fail(self, request: Json, age: float) -> None:
         body = request["body"]

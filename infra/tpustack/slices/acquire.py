@@ -143,7 +143,9 @@ class Acquisition:
                 raise self._failure(health.request)
             if health.lost and spec.tpu.create != "queued":
                 raise lost_node_error(spec, health.detail)
-            if health.lost and not (pending and health.phase == "absent"):
+            # A stockout can pass through SUSPENDING on its way to FAILED, which alone has the reason.
+            undecided = health.request.state == "SUSPENDING" if health.request else pending
+            if health.lost and not undecided:
                 raise SliceLostError(f"The TPU was lost before it was ready: {health.detail}. Run `pulumi up` again.")
             if health.phase in ("queued", "absent") and elapsed > spec.tpu.queue_limit + timing.poll:
                 raise self._expired()
