@@ -2,12 +2,14 @@
 
 import json
 import re
+from urllib.parse import quote
 
 import pytest
 import yaml
 
 from support.project import REPOSITORY
 from support.waiting import processes_under, until
+from tpustack.cloud.http import Service
 from tpustack.cloud.tpu import Node, TpuApi
 
 PROXY = {"https_proxy": "http://127.0.0.1:9", "http_proxy": "http://127.0.0.1:9"}
@@ -94,11 +96,16 @@ def test_the_bucket_is_kept_imported_and_never_moved(stack, cloud):
     checkpoint = cloud.folder / "buckets/rehearsal-tpustack-dev/checkpoint"
     checkpoint.write_text("weights")
     stack.pulumi("destroy")
+    (bucket,) = cloud.control("state")["resources"]
+    bucket["properties"]["lifecycleRules"] = [{"action": {"type": "Delete"}, "condition": {"age": 30}}]
+    path = f"rehearsal/resources/{quote(bucket['type'], safe='')}/rehearsal-tpustack-dev"
+    Service(cloud.cloud(""), "tpu").call("PUT", path, bucket)  # as its owner might, in the console
     stack.configure(tpu={"zone": "europe-west4-a"})
     output = stack.pulumi("up")
     assert re.search(r"Bucket main-bucket imported", output)
     assert "is in us-central2. Workers in europe-west4-a pay transfer charges" in output
     assert (planned(stack), checkpoint.read_text()) == ({}, "weights")
+    assert bucket in cloud.control("state")["resources"]
 
 
 def test_what_would_lose_the_tpu_is_refused_before_anything_changes(stack, cloud):

@@ -10,6 +10,13 @@ from tpustack.components.identity import Identity
 from tpustack.config.catalog import region_of
 from tpustack.config.stack import BucketConfig
 
+# Set on the bucket by other means, these would otherwise be undone after a refresh or an import.
+_LEFT_TO_THE_USER = (
+    "autoclass cors customPlacementConfig defaultEventBasedHold enableObjectRetention encryption hierarchicalNamespace "
+    "ipFilter labels lifecycleRules logging requesterPays retentionPolicy rpo softDeletePolicy storageClass versioning "
+    "website"
+)
+
 
 class Storage(Component):
     def __init__(self, base: Foundation, identity: Identity) -> None:
@@ -46,7 +53,7 @@ class Storage(Component):
         options = {
             "retain_on_delete": config.retain,
             "delete_before_replace": False,
-            "ignore_changes": ["location"],
+            "ignore_changes": ["location", *_LEFT_TO_THE_USER.split()],
             "import_": name if location else None,
         }
         bucket = self.google(
