@@ -12,6 +12,7 @@ import pytest
 
 from support.waiting import is_alive, until
 from tpustack import targets
+from tpustack.agent import chips
 from tpustack.agent import logs as agent_logs
 from tpustack.errors import TpustackError
 from tpustack.hooks import archive
@@ -80,6 +81,22 @@ def test_our_leftovers_are_cleared_and_a_strangers_hold_blocks_the_launch(driver
     driver.up()
     assert not any(map(is_alive, children))
     assert not (system / "tmp/libtpu_lockfile").exists()
+
+
+def test_only_a_real_worker_is_asked_for_huge_pages_and_to_keep_shared_memory(tmp_path, monkeypatch):
+    (tmp_path / "dev/vfio").mkdir(parents=True)
+    (tmp_path / "dev/vfio/0").touch()
+    (tmp_path / "sudo").write_text(f'#!/bin/sh\nshift; echo "$@" >> {tmp_path}/asked\n')
+    (tmp_path / "sudo").chmod(0o755)
+    monkeypatch.setenv("TPUSTACK_SYSTEM_ROOT", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    chips.free(may_change_system=False)
+    assert not (tmp_path / "asked").exists()
+    chips.free(may_change_system=True)
+    assert (tmp_path / "asked").read_text().splitlines()[1:] == [
+        f"loginctl enable-linger {os.getuid()}",
+        "tee /sys/kernel/mm/transparent_hugepage/enabled",
+    ]
 
 
 def test_a_nearly_full_disk_is_refused_and_a_failed_write_is_not_marked_done(driver, project, monkeypatch):
@@ -160,7 +177,7 @@ def test_logs_and_artifacts_outlive_a_slice_that_vanishes(driver, project):
 
 def test_over_a_slow_link_a_steady_log_is_one_object_and_a_busy_artifact_arrives(driver, project):
     project.configure(tpu={"accelerator": "v4-8"})
-    project.workload(run='while sleep 0.05; do echo "$((step += 1))" | tee -a "$TPUSTACK_ARTIFACTS/metrics"; done')
+    project.workload(run='while sleep 0.05; do echo "$((step += 1))"; done | tee "$TPUSTACK_ARTIFACTS/metrics"')
     driver.faults(upload_seconds=0.2)
     driver.up()
     records = driver.records()

@@ -48,6 +48,9 @@ def free(may_change_system: bool) -> None:
         home.remove(stale_lock)
     except PermissionError:
         _as_root("rm", "-f", stale_lock)
+    if may_change_system and not os.path.exists(home.system_path(f"/var/lib/systemd/linger/{os.environ.get('USER')}")):
+        # Or systemd may empty /dev/shm, under the job's data loaders, when the last SSH session ends.
+        _as_root("loginctl", "enable-linger", str(os.getuid()))
     if may_change_system and any("/vfio/" in device for device in devices):
         # From v5e on, JAX starts and exits slowly without this. A reboot resets it.
         _as_root("tee", _HUGE_PAGES, text=b"always")
