@@ -103,7 +103,8 @@ class Watcher:
 
         def show(line: str) -> None:
             terminal.note(line)
-            output[:] = [*output[-50:], line]
+            if "warning:" not in line:  # every recovery warns that the TPU was lost
+                output[:] = [*output[-50:], line]
 
         try:
             recover(self._workspace, self._session.deployment, show)
