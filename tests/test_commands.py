@@ -237,9 +237,8 @@ class TestOnOneSlice:
     def test_push_copies_a_folder_to_the_chosen_workers(self, loop, tmp_path):
         (tmp_path / "my data/deep").mkdir(parents=True)
         (tmp_path / "my data/deep/tool").touch(0o755)
-        assert "into the folder ~/in on workers 1,3." in loop.tpustack(
-            "push", tmp_path / "my data/deep/..", "~/in", "-w", "1,3"
-        )
+        said = loop.tpustack("push", tmp_path / "my data/deep/..", "~/in", "-w", "1,3")
+        assert "into the folder ~/in on workers 1,3." in said
         tools = [home / "in/my data/deep/tool" for home in homes(loop.cloud)]
         assert [os.access(tool, os.X_OK) for tool in tools] == [False, True, False, True]
 
@@ -274,6 +273,9 @@ class TestOnOneSlice:
             ("exec -w 2-9 true", "the workers are 0 to 3"),
             ("run --env RATE", "write NAME=VALUE"),
             ("ssh -L board", "write a port such as 6006"),
+            ("ssh hostname", "use `tpustack exec -- COMMAND`"),
+            ("destroy --yes", "Run `pulumi destroy`"),
+            ("status -s dve", "Did you mean 'dev'?"),
             ("ssh --container", "does not run in a container"),
         ],
     )
@@ -287,7 +289,7 @@ def test_commands_follow_a_stack_through_preemption_replacement_and_destroy(stac
     need("sshd")
     cloud.control("faults", ssh_server="openssh")
     stack.workload(run="echo declared $TPUSTACK_ATTEMPT; exec sleep 600")
-    assert stack.tpustack("status") == "Stack dev is not up. Run `pulumi up`.\n"
+    assert stack.tpustack("status") == "Stack dev is not up. Run `pulumi up -s dev`.\n"
     stack.pulumi("up")
     stack.tpustack("run", "--detach", "--", "echo by hand; exec sleep 600")
     assert "This stops job job (attempt 2, started by `run`)" in stack.pulumi("up")

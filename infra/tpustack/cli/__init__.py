@@ -33,7 +33,16 @@ for command in (
     watch.watch,
     orphans.orphans,
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"), context_settings={"allow_extra_args": command is ssh.ssh})(command)
+
+
+def _belongs_to_pulumi(context: typer.Context) -> None:
+    raise TpustackError(f"That is Pulumi's own command. Run `pulumi {context.info_name}`.")
+
+
+for verb in ("up", "preview", "refresh", "destroy"):
+    anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(verb, hidden=True, context_settings=anything)(_belongs_to_pulumi)
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ _SHELL = "command='exec bash'; terminal={terminal}; {enter}; exec bash"
 
 
 def ssh(
+    context: typer.Context,
     stack: StackOption = None,
     worker: Annotated[int, typer.Option("--worker", "-w", min=0, metavar="N", help="The worker to log in to.")] = 0,
     forward: Annotated[
@@ -33,6 +34,8 @@ def ssh(
     from tpustack.engine.workspace import open_workspace
     from tpustack.hooks.shell import ENTER
 
+    if context.args:
+        raise TpustackError("`ssh` only opens a shell. Choose its worker with -w N, or use `tpustack exec -- COMMAND`.")
     options = [f"-L{_forwarding(text)}" for text in forward or []] + ["-t" if sys.stdin.isatty() else "-T"]
     session = Session(open_workspace(stack))
     pod, (chosen,) = session.pod(str(worker))

@@ -156,9 +156,7 @@ class Twin:
             Watcher(workspace).run(once=True)
             code = self._follow(workspace)
             if not saved:
-                terminal.warn(
-                    "The job had saved nothing in $TPUSTACK_OUTPUT when it was preempted, so it started over."
-                )
+                terminal.warn("The job had saved nothing in $TPUSTACK_OUTPUT when preempted, so it started over.")
         return code
 
     def _preempt(self, cloud: Rehearsal) -> None:
