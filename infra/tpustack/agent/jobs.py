@@ -175,9 +175,8 @@ def _fork_supervisor(supervisor: Supervisor) -> None:
 
 
 def follow(call: Call, name: str, attempt: int, offset: int, wait: bool) -> Json:
-    """Send the log from `offset` (from the end if negative), until the job ends if `wait`. Returns its state."""
+    """Send the log from `offset`, until the job ends if `wait`. Returns its state."""
     log = Log(folder_of(name, attempt))
-    offset = max(0, log.size() + offset) if offset < 0 else offset
     pause = 0.02
     while not call.client_gone.is_set():
         job, end = _state(name, attempt), log.size()

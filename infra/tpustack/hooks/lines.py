@@ -22,15 +22,15 @@ class LineMerger:
         self._window = window
         self._queues: dict[int, deque[tuple[bytes, float]]] = {worker: deque() for worker in workers}
         self._partial = dict.fromkeys(workers, b"")
-        self._offsets = dict.fromkeys(workers, -1)
+        self._offsets = dict.fromkeys(workers, 0)
         self._open = set(workers)
         self._held: Counter[bytes] = Counter()
         self._held_bytes = 0
         self._lock = threading.Lock()
 
-    def offset(self, worker: int, default: int) -> int:
+    def offset(self, worker: int) -> int:
         """Where the worker's next bytes start."""
-        return self._offsets[worker] if self._offsets[worker] >= 0 else default
+        return self._offsets[worker]
 
     def feed(self, worker: int, data: bytes, offset: int | None = None) -> None:
         with self._lock:
@@ -46,7 +46,7 @@ class LineMerger:
                 self._release(float("inf"))
 
     def _aligned(self, worker: int, data: bytes, offset: int) -> bytes:
-        expected = max(0, self._offsets[worker])
+        expected = self._offsets[worker]
         self._offsets[worker] = max(expected, offset + len(data))
         if offset > expected:
             return (

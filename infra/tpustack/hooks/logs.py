@@ -11,16 +11,14 @@ from tpustack.hooks.verdict import LIVE, consensus
 from tpustack.hooks.worker import Worker
 
 
-def follow(
-    pod: Pod, workers: list[Worker], name: str, attempt: int, sink: Sink, wait: bool = True, start: int = 0
-) -> JobRecord | None:
-    """Returns the job's record, or None if the workers have no such attempt. A negative `start` counts from the end."""
+def follow(pod: Pod, workers: list[Worker], name: str, attempt: int, sink: Sink, wait: bool = True) -> JobRecord | None:
+    """Returns the job's record, or None if the workers have no such attempt."""
     merger = LineMerger([worker.index for worker in workers], sink)
 
     def stream(worker: Worker) -> Json:
         state = worker.call(
             "jobs.follow",
-            lambda: {"name": name, "attempt": attempt, "offset": merger.offset(worker.index, start), "wait": wait},
+            lambda: {"name": name, "attempt": attempt, "offset": merger.offset(worker.index), "wait": wait},
             listener=lambda message, data: merger.feed(worker.index, data, message["offset"]),
         )
         merger.end(worker.index)

@@ -32,15 +32,14 @@ def is_held(lock: Path) -> bool:
 
 
 class Rehearsal:
-    def __init__(self, folder: Path, hold: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._hold = hold
         self.facts: dict[str, Any] = json.loads((folder / "endpoint.json").read_text())
         self.url = f"http://127.0.0.1:{self.facts['port']}"
 
     @classmethod
     def join(cls, folder: Path | None = None) -> Self:
-        """The cloud stays up while this process lives, or until `leave`."""
+        """The cloud stays up while this process lives."""
         if sys.platform != "linux":
             raise TpustackError("The rehearsal runs on Linux only. Use a Linux machine or container for it.")
         folder = (folder or Path(os.environ.get(FOLDER_VARIABLE) or user_cache() / "rehearsal")).absolute()
@@ -53,10 +52,7 @@ class Rehearsal:
             if not is_held(folder / "daemon.lock"):
                 _start_daemon(folder)
             _await_endpoint(folder)
-            return cls(folder, hold)
-
-    def leave(self) -> None:
-        os.close(self._hold)
+            return cls(folder)
 
     def cloud(self, project: str) -> Cloud:
         return Cloud(
