@@ -93,8 +93,9 @@ def final_loss(output):
 @pytest.mark.timeout(900)
 def test_digits_preempted_twice_under_watch_end_at_the_undisturbed_loss(stack, cloud):
     shutil.copytree(REPOSITORY / "workloads/jax-digits", stack.code, dirs_exist_ok=True)
-    # The demo trains on the shipped version. This one hangs unless all workers compile the same source paths.
-    stack.workload(**yaml.safe_load((stack.code / "workload.yaml").read_text()) | {"framework": "jax==0.12.1"})
+    # The demo trains on the shipped version. 0.12 hangs unless all workers compile the same source paths.
+    newer = {"framework": "jax==0.12.1"} if (cloud.folder / "bin/python3.12").exists() else {}
+    stack.workload(**yaml.safe_load((stack.code / "workload.yaml").read_text()) | newer)
     stack.configure(job={"wait": False, "name": "disturbed"})
     stack.pulumi("up")
     watch = stack.start("tpustack", "watch")

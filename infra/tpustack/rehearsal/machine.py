@@ -120,6 +120,7 @@ class Machine:
             if wipe and (self.home / "containers").exists():
                 await self._run("docker", "rmi", "-af")
                 await self._run("umount", "-l", "containers/overlay")
+                await asyncio.to_thread(kill_processes, [self])  # rootless podman leaves a pause process
         for folder in [self.home, self._short] if wipe else [self.home / "system" / "run"]:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         with suppress(OSError):
