@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tarfile
 import tempfile
 import uuid
@@ -94,8 +95,19 @@ def fetch(pod: Pod, workers: list[Worker], path: str | None, destination: Path, 
 
 
 def _extract(tar: tarfile.TarFile, folder: Path) -> None:
+    """Files and folders only, as the agent follows links. Not `extractall`: Python before 3.11.4 has no safe one."""
     try:
         with tar:
-            tar.extractall(folder, filter="data")
+            for member in tar:
+                if ".." in member.name.split("/"):
+                    raise tarfile.TarError(f"{member.name} is outside it")
+                path = folder / member.name.lstrip("/")
+                (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+                if member.isfile() and (content := tar.extractfile(member)):
+                    path.unlink(missing_ok=True)
+                    with path.open("wb") as file:
+                        shutil.copyfileobj(content, file)
+                    path.chmod(member.mode & 0o755 | 0o600)
+                    os.utime(path, (member.mtime, member.mtime))
     except (tarfile.TarError, OSError) as error:
         raise TpustackError(f"could not be unpacked into {folder}: {error}") from None
