@@ -234,6 +234,15 @@ class TestOnOneSlice:
         assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.txt")] == ["worker-2/best.txt"]
         assert "No worker has nothing.txt" in loop.tpustack("fetch", "nothing.txt", code=1)
 
+    def test_fetch_keeps_modes_and_copies_what_links_point_to(self, loop, tmp_path):
+        make = "mkdir -p out/empty; cd out; echo data >tool; chmod 755 tool; ln tool hard; ln -s tool soft"
+        loop.tpustack("exec", "-w", "0", "--", make)
+        loop.tpustack("fetch", "out", tmp_path)
+        out = tmp_path / "worker-0/out"
+        assert [(out / name).read_text() for name in ("tool", "hard", "soft")] == ["data\n"] * 3
+        assert os.access(out / "tool", os.X_OK)
+        assert (out / "empty").is_dir()
+
     def test_push_copies_a_folder_to_the_chosen_workers(self, loop, tmp_path):
         (tmp_path / "my data/deep").mkdir(parents=True)
         (tmp_path / "my data/deep/tool").touch(0o755)

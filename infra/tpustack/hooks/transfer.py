@@ -103,7 +103,7 @@ def _extract(tar: tarfile.TarFile, folder: Path) -> None:
                     raise tarfile.TarError(f"{member.name} is outside it")
                 path = folder / member.name.lstrip("/")
                 (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-                if member.isfile() and (content := tar.extractfile(member)):
+                if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
                     path.unlink(missing_ok=True)
                     with path.open("wb") as file:
                         shutil.copyfileobj(content, file)
