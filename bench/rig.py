@@ -16,7 +16,7 @@ from support.driver import Driver
 from support.gcloud import Gcloud
 from support.project import BIN, Project
 from support.waiting import processes_under, until
-from tpustack.files import user_cache
+from tpustack.core.files import user_cache
 from tpustack.rehearsal.client import Rehearsal
 
 FILE_BYTES = 25_000

@@ -10,8 +10,8 @@ from support.driver import Driver
 from support.project import Project
 from support.waiting import processes_under, until
 from tpustack import targets
-from tpustack.engine.binary import installed_pulumi
-from tpustack.files import user_cache
+from tpustack.core.files import user_cache
+from tpustack.project.binary import installed_pulumi
 from tpustack.rehearsal.client import Rehearsal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

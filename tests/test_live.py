@@ -12,11 +12,11 @@ import signal
 import pytest
 
 from tpustack import targets
-from tpustack.cloud.storage import Bucket
-from tpustack.cloud.tpu import TpuApi
 from tpustack.config.names import OWNER_LABEL
 from tpustack.config.stack_file import read_stack
-from tpustack.engine.workspace import Workspace
+from tpustack.gcp.storage import Bucket
+from tpustack.gcp.tpu import TpuApi
+from tpustack.project.workspace import Workspace
 
 PATIENCE = 3600
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tpustack.code import tree
 from tpustack.config import catalog, document
 from tpustack.config.schema import Schema, schema_files, stack_schema, workload_schema
-from tpustack.hooks import tree
 
 ROOT = Path(__file__).parent.parent
 PAGE = "docs/config.md"

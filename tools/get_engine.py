@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tpustack.engine import binary
+from tpustack.project import binary
 
 PACKAGE = "github.com/pulumi/pulumi/pkg/v3/cmd/pulumi"
 LAUNCHER = """#!/bin/sh

@@ -8,10 +8,10 @@ __all__ = ["StackConfig", "TpuStack", "TpustackError", "main"]
 
 if TYPE_CHECKING:
     from tpustack.config.stack import StackConfig
-    from tpustack.errors import TpustackError
+    from tpustack.core.errors import TpustackError
     from tpustack.program import TpuStack, main
 
-_MODULES = {"StackConfig": "config.stack", "TpuStack": "program", "TpustackError": "errors", "main": "program"}
+_MODULES = {"StackConfig": "config.stack", "TpuStack": "program", "TpustackError": "core.errors", "main": "program"}
 
 
 def __getattr__(name: str) -> object:

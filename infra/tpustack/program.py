@@ -15,7 +15,7 @@ import pulumi
 from pulumi.runtime import config as engine_config
 
 from tpustack import targets
-from tpustack.cloud.records import Records
+from tpustack.code import frozen
 from tpustack.components.base import Foundation
 from tpustack.components.identity import Identity
 from tpustack.components.network import Network
@@ -26,14 +26,14 @@ from tpustack.components.training import Training
 from tpustack.config.document import Document
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import Stack, engine_secrets, stack_from_engine
-from tpustack.errors import TpustackError
-from tpustack.files import project_root
-from tpustack.hooks import frozen
-from tpustack.hooks.image import find_engine
-from tpustack.hooks.job import secret_values
+from tpustack.control.plan import Plan, make_plan
+from tpustack.core.errors import TpustackError
+from tpustack.core.files import project_root
+from tpustack.environment.image import find_engine
+from tpustack.environment.job import secret_values
 from tpustack.hooks.snapshots import RECOVERY_VARIABLE, Snapshots
-from tpustack.plan import Plan, make_plan
 from tpustack.provider.lifecycle import Place
+from tpustack.store.records import Records
 
 _ALREADY_REPORTED = 32  # the exit status for which the language host adds no message of its own
 

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from tpustack.cloud.context import Cloud
-from tpustack.cloud.credentials import GoogleTokens
+from tpustack.gcp.context import Cloud
+from tpustack.gcp.credentials import GoogleTokens
 
 
 @cache

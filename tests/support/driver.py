@@ -19,16 +19,16 @@ from google.protobuf import json_format, struct_pb2
 
 from support.waiting import until
 from tpustack import plugin, targets
-from tpustack.cloud.pod import PodInfo
-from tpustack.cloud.records import Records
-from tpustack.engine.deployment import cache_deployment, deployment_of
-from tpustack.engine.workspace import Workspace
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
+from tpustack.core.pod import PodInfo
+from tpustack.core.progress import Progress
 from tpustack.hooks.pod import Pod
 from tpustack.program import TpuStack
-from tpustack.progress import Progress
+from tpustack.project.deployment import cache_deployment, deployment_of
+from tpustack.project.workspace import Workspace
 from tpustack.provider.lifecycle import UnfinishedError
 from tpustack.rehearsal import gcp_plugin
+from tpustack.store.records import Records
 
 TYPES = plugin.TYPES | gcp_plugin.TYPES
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
-from tpustack.engine.scaffold import write_project
-from tpustack.engine.workspace import local_backend
+from tpustack.project.scaffold import write_project
+from tpustack.project.workspace import local_backend
 
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.prefix, "bin")

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from tpustack.cli import check, doctor, exec, init, logs, orphans, rehearse, run, ssh, status, stop, transfer, watch
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 app = typer.Typer(
     help="Train on Google Cloud TPUs. `pulumi up` and `pulumi destroy` buy and free the slice; these do the rest.",

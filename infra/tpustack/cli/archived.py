@@ -4,11 +4,11 @@ from tpustack import targets
 from tpustack.cli.options import parse_workers
 from tpustack.cli.output import terminal
 from tpustack.cli.session import Session
-from tpustack.cloud.records import OutputClaim, Records
 from tpustack.config.stack_file import read_stack
-from tpustack.engine.workspace import Workspace
-from tpustack.errors import TpustackError
-from tpustack.plan import make_plan
+from tpustack.control.plan import make_plan
+from tpustack.core.errors import TpustackError
+from tpustack.project.workspace import Workspace
+from tpustack.store.records import OutputClaim, Records
 
 _MOST_WORKERS = 1 << 16
 

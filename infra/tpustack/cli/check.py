@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tpustack.cli.options import StackOption
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 if TYPE_CHECKING:
-    from tpustack.plan import Plan
+    from tpustack.control.plan import Plan
 
 
 def check(
@@ -21,8 +21,8 @@ def check(
     """Validate a stack offline, and show its hardware, versions and cost. With no stack selected, all of them."""
     from tpustack.cli.output import complain
     from tpustack.config.stack_file import stack_names
-    from tpustack.engine.workspace import selected_stack
-    from tpustack.files import project_root
+    from tpustack.core.files import project_root
+    from tpustack.project.workspace import selected_stack
 
     root = project_root()
     chosen = stack or selected_stack(root)
@@ -42,12 +42,12 @@ def check(
 def _check(root: Path, name: str, resolve: bool) -> None:
     from tpustack.cli.output import table, terminal
     from tpustack.config.stack_file import read_stack
-    from tpustack.plan import make_plan
+    from tpustack.control.plan import make_plan
 
     plan = make_plan(root, read_stack(root, name))
     rows = _describe(plan)
     if resolve and plan.job and plan.tree:
-        from tpustack.hooks.resolving import resolve_for_worker
+        from tpustack.environment.resolving import resolve_for_worker
 
         terminal.status(f"resolving the requirements of {plan.job.name}")
         rows.append(["resolved", resolve_for_worker(plan.job, plan.tree, plan.stack.config.target == "gcp")])
@@ -58,7 +58,7 @@ def _check(root: Path, name: str, resolve: bool) -> None:
 
 
 def _describe(plan: "Plan") -> list[list[str]]:
-    from tpustack.hooks.frameworks import framework
+    from tpustack.environment.frameworks import framework
 
     stack, job = plan.stack, plan.job
     tpu, hardware = stack.config.tpu, stack.config.tpu.hardware

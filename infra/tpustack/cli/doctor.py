@@ -10,14 +10,14 @@ from tpustack.cli.options import StackOption
 
 if TYPE_CHECKING:
     from tpustack.config.stack_file import Stack
-    from tpustack.slices.readiness import Finding
+    from tpustack.control.readiness import Finding
 
 
 def doctor(stack: StackOption = None) -> None:
     """Check that this machine and the Google Cloud project are ready for a stack. Changes nothing."""
     from tpustack.cli.output import terminal
     from tpustack.config.stack_file import read_stack
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.project.workspace import open_workspace
 
     workspace = open_workspace(stack)
     failures = 0
@@ -36,8 +36,8 @@ def doctor(stack: StackOption = None) -> None:
 def _findings(stack: "Stack") -> Iterator["Finding"]:
     from tpustack import targets
     from tpustack.cli.output import terminal
-    from tpustack.engine.binary import OLDEST, installed_pulumi, version_of
-    from tpustack.slices.readiness import Finding, Readiness
+    from tpustack.control.readiness import Finding, Readiness
+    from tpustack.project.binary import OLDEST, installed_pulumi, version_of
 
     if found := installed_pulumi():
         yield Finding("ok", "Pulumi", ".".join(map(str, version_of(found))))

@@ -1,21 +1,21 @@
 """A rehearsal for a machine that has no Pulumi CLI: the same slice and hooks, called directly."""
 
+from tpustack.capacity.access import describe_pod
+from tpustack.capacity.acquire import Acquisition
+from tpustack.capacity.spec import SliceSpec
 from tpustack.cli.logs import follow_to_end
 from tpustack.cli.output import terminal
-from tpustack.cloud.records import Policy
-from tpustack.cloud.tpu import TpuApi
+from tpustack.control.plan import Plan
+from tpustack.environment.job import secret_values
+from tpustack.gcp.tpu import TpuApi
 from tpustack.hooks.context import JobContext
-from tpustack.hooks.job import secret_values
 from tpustack.hooks.launch import LaunchOptions, launch
 from tpustack.hooks.lines import Sink
 from tpustack.hooks.setup import prepare_slice
-from tpustack.plan import Plan
 from tpustack.provider.claim import new_identity
 from tpustack.provider.pods import watched_pod
 from tpustack.rehearsal.client import Rehearsal
-from tpustack.slices.access import describe_pod
-from tpustack.slices.acquire import Acquisition
-from tpustack.slices.spec import SliceSpec
+from tpustack.store.records import Policy
 
 
 def train_without_engine(plan: Plan, rehearsal: Rehearsal, sink: Sink) -> int:

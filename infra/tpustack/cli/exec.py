@@ -19,9 +19,9 @@ def exec_(
     """Run a command once on every worker, in the job's environment. Fails if it fails on any."""
     from tpustack.cli.output import print_lines, terminal
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import open_workspace
     from tpustack.hooks.lines import LineMerger
     from tpustack.hooks.shell import execute, summary
+    from tpustack.project.workspace import open_workspace
 
     limit, text = parse_duration("--timeout", timeout), shell_text(command)
     pod, chosen, errors = Session(open_workspace(stack)).reach(worker)

@@ -12,14 +12,14 @@ from typing import Any
 from tpustack.cli.output import table, terminal
 from tpustack.config import catalog
 from tpustack.config.document import Document
-from tpustack.config.gcloud import Translation, translate
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import PREFIX, read_stack, stack_path
-from tpustack.config.stack_text import stack_text
-from tpustack.engine import backend, scaffold
-from tpustack.engine.binary import NoEngineError, link_into_environment
-from tpustack.engine.workspace import TWIN_SUFFIX, Workspace
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
+from tpustack.project import backend, scaffold
+from tpustack.project.binary import NoEngineError, link_into_environment
+from tpustack.project.gcloud import Translation, translate
+from tpustack.project.stack_text import stack_text
+from tpustack.project.workspace import TWIN_SUFFIX, Workspace
 
 _SUBFOLDER = "tpu"
 

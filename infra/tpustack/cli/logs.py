@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tpustack.cli.options import StackOption, WorkerOption
-from tpustack.errors import SliceLostError, TpustackError
+from tpustack.core.errors import SliceLostError, TpustackError
 
 if TYPE_CHECKING:
     from tpustack.cli.session import Session
-    from tpustack.cloud.records import JobRecord
     from tpustack.hooks.lines import Sink
     from tpustack.hooks.pod import Pod
     from tpustack.hooks.worker import Worker
+    from tpustack.store.records import JobRecord
 
 
 def logs(
@@ -25,7 +25,7 @@ def logs(
     """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
     from tpustack.cli.output import print_lines
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.project.workspace import open_workspace
 
     workspace, session = open_workspace(stack), None
     try:

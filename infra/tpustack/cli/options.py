@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 
 def _stack_names(incomplete: str) -> list[str]:
     from tpustack.config.stack_file import stack_names
-    from tpustack.files import project_root
+    from tpustack.core.files import project_root
 
     try:
         return [name for name in stack_names(project_root()) if name.startswith(incomplete)]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tpustack.cli.options import StackOption
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 if TYPE_CHECKING:
-    from tpustack.cloud.tpu import Resource, TpuApi
-    from tpustack.engine.workspace import Workspace
+    from tpustack.gcp.tpu import Resource, TpuApi
+    from tpustack.project.workspace import Workspace
 
 
 def orphans(
@@ -21,11 +21,11 @@ def orphans(
 ) -> None:
     """List TPUs and requests that tpustack made in the stack's project and that no stack in this backend tracks."""
     from tpustack import targets
+    from tpustack.capacity.sweep import remove
     from tpustack.cli.output import table, terminal
-    from tpustack.cloud.tpu import TpuApi
     from tpustack.config.stack_file import read_stack
-    from tpustack.engine.workspace import open_workspace
-    from tpustack.slices.sweep import remove
+    from tpustack.gcp.tpu import TpuApi
+    from tpustack.project.workspace import open_workspace
 
     workspace = open_workspace(stack)
     config = read_stack(workspace.root, workspace.name)
@@ -57,9 +57,9 @@ def _untracked(api: "TpuApi", workspace: "Workspace") -> "list[Resource]":
     from dataclasses import replace
     from functools import partial
 
+    from tpustack.capacity.sweep import everything_in
     from tpustack.config.names import OWNER_LABEL
-    from tpustack.engine.deployment import outputs_of
-    from tpustack.slices.sweep import everything_in
+    from tpustack.project.deployment import outputs_of
 
     with ThreadPoolExecutor(8) as pool:
         # The cloud first: a stack is in state before its TPU exists, so a new one is never taken for an orphan.
@@ -79,8 +79,8 @@ def _untracked(api: "TpuApi", workspace: "Workspace") -> "list[Resource]":
 
 
 def _facts(resource: "Resource") -> dict[str, Any]:
+    from tpustack.capacity.billing import hourly_cost
     from tpustack.config import names
-    from tpustack.slices.billing import hourly_cost
 
     return {
         "name": resource.name,

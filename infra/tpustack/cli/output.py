@@ -6,8 +6,8 @@ import sys
 import time
 from typing import TextIO
 
-from tpustack.cloud.pod import worker_ranges
-from tpustack.progress import Progress
+from tpustack.core.pod import worker_ranges
+from tpustack.core.progress import Progress
 
 _COLOURS = {"error": 31, "warning": 33, "label": 36}
 _PIPED_STATUS_INTERVAL = 5

@@ -6,17 +6,17 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from tpustack.capacity.billing import hourly_cost
+from tpustack.capacity.health import Health, find_owned
 from tpustack.cli.output import table
 from tpustack.cli.session import NotUpError, Session
-from tpustack.cloud.pod import worker_ranges
 from tpustack.config.fields import format_duration
-from tpustack.engine.deployment import cached_deployment
-from tpustack.engine.workspace import Workspace, way_up
-from tpustack.errors import SliceLostError
+from tpustack.core.errors import SliceLostError
+from tpustack.core.pod import worker_ranges
 from tpustack.hooks.pod import Pod
 from tpustack.hooks.verdict import consensus
-from tpustack.slices.billing import hourly_cost
-from tpustack.slices.health import Health, find_owned
+from tpustack.project.deployment import cached_deployment
+from tpustack.project.workspace import Workspace, way_up
 
 Json = dict[str, Any]
 _ROWS = 12

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tpustack.cli.options import StackOption, shell_text
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 if TYPE_CHECKING:
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import Workspace
+    from tpustack.control.plan import Plan
     from tpustack.hooks.pod import Pod
-    from tpustack.plan import Plan
+    from tpustack.project.workspace import Workspace
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
     from concurrent.futures import ThreadPoolExecutor
 
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.project.workspace import open_workspace
 
     workspace = open_workspace(stack)
     session = Session(workspace)
@@ -72,7 +72,7 @@ def _plan(workspace: "Workspace", name: str | None, command: str | None, assignm
     from tpustack.config.document import Document
     from tpustack.config.stack import JobConfig
     from tpustack.config.stack_file import read_stack
-    from tpustack.plan import make_plan, with_overrides
+    from tpustack.control.plan import make_plan, with_overrides
 
     if wrong := [text for text in assignments if not re.match(r"[^=]+=", text)]:
         raise TpustackError(f"--env {wrong[0]}: write NAME=VALUE.")
@@ -87,7 +87,7 @@ def _plan(workspace: "Workspace", name: str | None, command: str | None, assignm
 def read_secrets(workspace: "Workspace", plan: "Plan") -> dict[str, str]:
     import json
 
-    from tpustack.hooks.job import secret_values
+    from tpustack.environment.job import secret_values
 
     names = plan.job.secrets if plan.job else []
     configured = {}

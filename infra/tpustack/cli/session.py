@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 from tpustack import targets
 from tpustack.cli.output import terminal
-from tpustack.cloud.context import Cloud
-from tpustack.cloud.pod import PodInfo
-from tpustack.engine.deployment import Deployment, cache_deployment, cached_deployment, export_deployment
-from tpustack.engine.workspace import Workspace, way_up
-from tpustack.errors import SliceLostError, TpustackError
+from tpustack.core.errors import SliceLostError, TpustackError
+from tpustack.core.pod import PodInfo
+from tpustack.gcp.context import Cloud
 from tpustack.hooks.pod import Pod, WorkersError
 from tpustack.hooks.worker import Worker
+from tpustack.project.deployment import Deployment, cache_deployment, cached_deployment, export_deployment
+from tpustack.project.workspace import Workspace, way_up
 
 if TYPE_CHECKING:
-    from tpustack.cloud.records import Records
-    from tpustack.cloud.tpu import TpuApi
+    from tpustack.gcp.tpu import TpuApi
+    from tpustack.store.records import Records
 
 
 class NotUpError(SliceLostError):
@@ -40,12 +40,12 @@ class Session:
         return targets.connect(self.deployment.target, self.deployment.project, self.deployment.impersonate)
 
     def api(self) -> "TpuApi":
-        from tpustack.cloud.tpu import TpuApi
+        from tpustack.gcp.tpu import TpuApi
 
         return TpuApi(self.cloud, terminal)
 
     def records(self) -> "Records | None":
-        from tpustack.cloud.records import Records
+        from tpustack.store.records import Records
 
         known = self.deployment
         return Records(self.cloud, known.bucket, known.stack, known.owner, terminal) if known.bucket else None
@@ -80,7 +80,7 @@ class Session:
         pod.require_alive = self._require_alive
 
     def _require_alive(self) -> None:
-        from tpustack.slices.health import require_alive
+        from tpustack.capacity.health import require_alive
 
         try:
             require_alive(self.api(), self.info())
@@ -109,7 +109,7 @@ class Session:
 
     def _refill(self) -> bool:
         """Whether there is anything new to try."""
-        from tpustack.slices import access, health
+        from tpustack.capacity import access, health
 
         before = self.deployment
         self.deployment = before if self._fresh else self._export()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tpustack.cli.options import StackOption
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -31,8 +31,8 @@ def ssh(
     """Open a shell on one worker, in the job's environment."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import open_workspace
     from tpustack.hooks.shell import ENTER
+    from tpustack.project.workspace import open_workspace
 
     if context.args:
         raise TpustackError("`ssh` only opens a shell. Choose its worker with -w N, or use `tpustack exec -- COMMAND`.")
@@ -67,8 +67,8 @@ def _forwarding(text: str) -> str:
 
 def _write_config(session: "Session") -> "Path":
     """With a known_hosts file of its own: addresses are reused, and the user's must not be touched."""
-    from tpustack.files import digest_of, user_cache, write_private
-    from tpustack.hooks.link import tunnel_command
+    from tpustack.core.files import digest_of, user_cache, write_private
+    from tpustack.hooks.connection import tunnel_command
 
     info, route, stack = session.info(), session.cloud.route, session.workspace.name
     folder = user_cache() / "ssh" / f"{stack}-{digest_of(str(session.workspace.root))[:8]}"

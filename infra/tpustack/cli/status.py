@@ -18,7 +18,7 @@ def status(
     """Show the slice, its cost so far, and what each worker does."""
     from tpustack.cli.output import is_terminal, terminal
     from tpustack.cli.report import Reporter, render
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.project.workspace import open_workspace
 
     reporter = Reporter(open_workspace(stack))
     while True:

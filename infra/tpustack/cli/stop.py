@@ -14,8 +14,8 @@ def stop(
     """Stop the job on all workers. The slice stays, and bills."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
-    from tpustack.engine.workspace import open_workspace
     from tpustack.hooks import verdict
+    from tpustack.project.workspace import open_workspace
 
     seconds = parse_duration("--grace", grace) or 0
     session = Session(open_workspace(stack))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tpustack.cli.options import StackOption, WorkerOption
-from tpustack.errors import SliceLostError, TpustackError
+from tpustack.core.errors import SliceLostError, TpustackError
 
 
 @contextmanager
@@ -37,9 +37,9 @@ def push(
     """Copy a file or folder into a folder on every worker."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
-    from tpustack.cloud.pod import name_workers
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.core.pod import name_workers
     from tpustack.hooks import transfer
+    from tpustack.project.workspace import open_workspace
 
     session = Session(open_workspace(stack))
     pod, chosen = session.pod(worker)
@@ -59,9 +59,9 @@ def fetch(
     """Copy files from every worker that has them. Once the slice is gone, artifacts come from the bucket."""
     from tpustack.cli.output import terminal
     from tpustack.cli.session import Session
-    from tpustack.cloud.pod import name_workers
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.core.pod import name_workers
     from tpustack.hooks import transfer
+    from tpustack.project.workspace import open_workspace
 
     workspace, session, existed = open_workspace(stack), None, destination.exists()
     try:

@@ -19,12 +19,12 @@ from tpustack.cli.run import read_secrets
 from tpustack.cli.session import Session
 from tpustack.cli.watcher import Watcher
 from tpustack.config.stack_file import read_stack, stack_names, stack_path
-from tpustack.engine.binary import NoEngineError, find_pulumi, installed_pulumi
-from tpustack.engine.scaffold import write_project
-from tpustack.engine.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
-from tpustack.errors import SliceLostError, TpustackError
-from tpustack.files import project_root
-from tpustack.plan import Plan, make_plan, workload_folder
+from tpustack.control.plan import Plan, make_plan, workload_folder
+from tpustack.core.errors import SliceLostError, TpustackError
+from tpustack.core.files import project_root
+from tpustack.project.binary import NoEngineError, find_pulumi, installed_pulumi
+from tpustack.project.scaffold import write_project
+from tpustack.project.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
 from tpustack.rehearsal.client import Rehearsal, is_held
 
 _LIMITS = (

@@ -13,6 +13,6 @@ def watch(
 ) -> None:
     """Recover from preemption, from the last launch's snapshot, until the job ends. Needs a bucket."""
     from tpustack.cli.watcher import Watcher
-    from tpustack.engine.workspace import open_workspace
+    from tpustack.project.workspace import open_workspace
 
     raise typer.Exit(Watcher(open_workspace(stack)).run(once))

@@ -3,17 +3,17 @@
 import time
 from contextlib import suppress
 
+from tpustack.capacity.health import find_owned
 from tpustack.cli.output import terminal
 from tpustack.cli.session import NotUpError, Session
-from tpustack.cloud.failures import ApiError, Kind
-from tpustack.cloud.records import JobRecord
 from tpustack.config.stack import JobConfig
-from tpustack.engine.watching import Decision, Sighting, decide
-from tpustack.engine.workspace import Workspace
-from tpustack.errors import TpustackError
+from tpustack.control.watching import Decision, Sighting, decide
+from tpustack.core.errors import TpustackError
+from tpustack.gcp.errors import ApiError, Kind
 from tpustack.hooks import verdict
 from tpustack.hooks.snapshots import Snapshots
-from tpustack.slices.health import find_owned
+from tpustack.project.workspace import Workspace
+from tpustack.store.records import JobRecord
 
 _MOST_FAILED_RECOVERIES = 5
 
@@ -97,7 +97,7 @@ class Watcher:
         return record
 
     def recover(self, once: bool) -> None:
-        from tpustack.engine.recovery import StackBusyError, recover
+        from tpustack.project.recovery import StackBusyError, recover
 
         output: list[str] = []
 

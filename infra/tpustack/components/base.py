@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import pulumi
 import pulumi_gcp
 
-from tpustack.cloud.context import Cloud
 from tpustack.config.names import Names
-from tpustack.errors import ConfigError
-from tpustack.plan import Plan
+from tpustack.control.plan import Plan
+from tpustack.core.errors import ConfigError
+from tpustack.gcp.context import Cloud
 
 R = TypeVar("R", bound=pulumi.CustomResource)
 

@@ -5,8 +5,8 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
-from tpustack.cloud.network import IAP_RANGE, network_path, subnetwork_path
 from tpustack.components.base import Component, Foundation
+from tpustack.gcp.network import IAP_RANGE, network_path, subnetwork_path
 
 
 class Network(Component):

@@ -3,12 +3,12 @@
 import pulumi
 import pulumi_gcp as gcp
 
-from tpustack.cloud.failures import ApiError, Kind
-from tpustack.cloud.storage import Bucket
 from tpustack.components.base import Component, Foundation
 from tpustack.components.identity import Identity
 from tpustack.config.catalog import region_of
 from tpustack.config.stack import BucketConfig
+from tpustack.gcp.errors import ApiError, Kind
+from tpustack.gcp.storage import Bucket
 
 # Set on the bucket by other means, these would otherwise be undone after a refresh or an import.
 _LEFT_TO_THE_USER = (

@@ -5,10 +5,10 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
+from tpustack.capacity.spec import SliceSpec, node_body
 from tpustack.components.base import Component, Foundation
 from tpustack.components.identity import Identity
-from tpustack.files import digest_of
-from tpustack.slices.spec import SliceSpec, node_body
+from tpustack.core.files import digest_of
 
 
 class Tpu(Component):

@@ -4,9 +4,9 @@ from typing import Any
 
 import pulumi
 
+from tpustack.code import frozen
 from tpustack.components.base import Component, Foundation, Ours
 from tpustack.components.registry import Registry
-from tpustack.hooks import frozen
 
 
 class Training(Component):

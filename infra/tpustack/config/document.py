@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tpustack.errors import ConfigError
+from tpustack.core.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tpustack.files import digest_of
+from tpustack.core.files import digest_of
 
 OWNER_LABEL = "tpustack-owner"
 STACK_LABEL = "tpustack-stack"

@@ -11,7 +11,7 @@ from typing import Any
 
 from tpustack.config.document import Document, KeyPath, load_document, suggestion
 from tpustack.config.stack import StackConfig
-from tpustack.errors import ConfigError
+from tpustack.core.errors import ConfigError
 
 PREFIX = "tpustack:"
 REHEARSAL_PROJECT = "rehearsal"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpustack.cloud.records import JobRecord, Records
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
+from tpustack.store.records import JobRecord, Records
 
 
 def log_objects(records: Records, job: str, attempt: int) -> dict[int, list[tuple[int, str]]]:

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.context import Cloud
-from tpustack.cloud.records import Records
-from tpustack.hooks.frameworks import framework
-from tpustack.hooks.job import JobSpec
+from tpustack.code.tree import Tree
+from tpustack.environment.frameworks import framework
+from tpustack.environment.job import JobSpec
+from tpustack.gcp.context import Cloud
 from tpustack.hooks.pod import Pod
 from tpustack.hooks.snapshots import Snapshots
-from tpustack.hooks.tree import Tree
 from tpustack.hooks.worker import Worker
+from tpustack.store.records import Records
 
 _MEGASCALE_PORT = 8081
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.pod import name_workers
-from tpustack.cloud.records import JobRecord, OutputClaim, Records
-from tpustack.cloud.tpu import TpuApi
 from tpustack.config.names import OWNER_LABEL
-from tpustack.errors import TpustackError
-from tpustack.files import digest_of
+from tpustack.core.errors import TpustackError
+from tpustack.core.files import digest_of
+from tpustack.core.pod import name_workers
+from tpustack.gcp.tpu import TpuApi
 from tpustack.hooks import sync
 from tpustack.hooks.context import JobContext
 from tpustack.hooks.setup import Setup
 from tpustack.hooks.snapshots import Snapshot, at_once
 from tpustack.hooks.worker import Worker
+from tpustack.store.records import JobRecord, OutputClaim, Records
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from itertools import zip_longest
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.records import JobRecord, Records
 from tpustack.hooks import archive
 from tpustack.hooks.lines import LineMerger, Sink
 from tpustack.hooks.pod import Pod, WorkersError
 from tpustack.hooks.verdict import LIVE, consensus
 from tpustack.hooks.worker import Worker
+from tpustack.store.records import JobRecord, Records
 
 
 def follow(pod: Pod, workers: list[Worker], name: str, attempt: int, sink: Sink, wait: bool = True) -> JobRecord | None:

@@ -13,12 +13,12 @@ import fabric
 import paramiko
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.context import Route, Timing
-from tpustack.cloud.pod import PodInfo, name_workers
-from tpustack.errors import CancelledError, SliceLostError, TpustackError
-from tpustack.hooks.link import Link, LinkError
+from tpustack.core.errors import CancelledError, SliceLostError, TpustackError
+from tpustack.core.pod import PodInfo, name_workers
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Route, Timing
+from tpustack.hooks.connection import Link, LinkError
 from tpustack.hooks.worker import Handshakes, Worker
-from tpustack.progress import Progress
 
 T = TypeVar("T")
 _GROUPS_SHOWN = 4

@@ -5,16 +5,17 @@ from typing import Any
 
 from tpustack.agent.leader import FAILURE_GRACE
 from tpustack.agent.wire import Json
-from tpustack.cloud.pod import name_workers
-from tpustack.cloud.records import Policy, Records
 from tpustack.config import catalog
-from tpustack.errors import TpustackError
-from tpustack.hooks import image, steps, sync
+from tpustack.core.errors import TpustackError
+from tpustack.core.pod import name_workers
+from tpustack.environment import image, steps
+from tpustack.environment.frameworks import framework
+from tpustack.environment.steps import Step
+from tpustack.hooks import sync
 from tpustack.hooks.context import JobContext
-from tpustack.hooks.frameworks import framework
 from tpustack.hooks.pod import Pod, WorkersError
-from tpustack.hooks.steps import Step
 from tpustack.hooks.worker import Worker
+from tpustack.store.records import Policy, Records
 
 _VERSIONS = "from importlib.metadata import version\nfound = {{name: version(name) for name in {names!r}}}\n"
 _NO_ENVIRONMENT: Json = {"variables": {}, "unset": [], "secrets": {}}

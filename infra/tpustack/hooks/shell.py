@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import paramiko
 
-from tpustack.cloud.pod import name_workers
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
+from tpustack.core.pod import name_workers
+from tpustack.hooks.connection import BROKEN, LinkError
 from tpustack.hooks.lines import LineMerger
-from tpustack.hooks.link import BROKEN, LinkError
 from tpustack.hooks.worker import Worker
 
 _LINGER = 2

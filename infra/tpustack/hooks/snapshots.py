@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from tpustack.agent.code import unpack
 from tpustack.agent.wire import RefusedError
-from tpustack.cloud.records import Records, Stored
-from tpustack.errors import TpustackError
-from tpustack.hooks.job import JobSpec
-from tpustack.hooks.tree import Tree
+from tpustack.code.tree import Tree
+from tpustack.core.errors import TpustackError
+from tpustack.environment.job import JobSpec
+from tpustack.store.records import Records, Stored
 
 # Set by `watch` to the JSON of a stack's place. The program then declares the last snapshot, not the tree.
 RECOVERY_VARIABLE = "TPUSTACK_RECOVER"

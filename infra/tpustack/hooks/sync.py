@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tpustack.agent.wire import Json
-from tpustack.files import user_cache, write_private
+from tpustack.code.tree import Manifest, Tree
+from tpustack.core.files import user_cache, write_private
 from tpustack.hooks.context import JobContext
-from tpustack.hooks.tree import Manifest, Tree
 
 _DIRECT_BYTES = 2 * 10**6  # summed over workers; past this the bucket does the copying
 _ENTRY_BYTES = 150

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.records import Records
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 from tpustack.hooks.pod import Pod, WorkersError
 from tpustack.hooks.worker import Worker
+from tpustack.store.records import Records
 
 Meter = Callable[[int, int | None], None]  # bytes moved so far, and the total if it is known
 _DIRECT_BYTES = 20 * 10**6

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tpustack.agent.wire import Json
-from tpustack.cloud.records import JobRecord, Records
-from tpustack.errors import SliceLostError
+from tpustack.core.errors import SliceLostError
 from tpustack.hooks import archive
 from tpustack.hooks.pod import Pod, WorkersError
+from tpustack.store.records import JobRecord, Records
 
 LIVE = ("starting", "running")
 _TAIL_BYTES = 4000

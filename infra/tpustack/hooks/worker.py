@@ -13,9 +13,9 @@ import paramiko
 
 from tpustack.agent import bundle
 from tpustack.agent.wire import Json, encode
-from tpustack.cloud.pod import WorkerInfo
-from tpustack.errors import CancelledError, TpustackError
-from tpustack.hooks.link import BROKEN, Link, LinkError, TunnelError
+from tpustack.core.errors import CancelledError, TpustackError
+from tpustack.core.pod import WorkerInfo
+from tpustack.hooks.connection import BROKEN, Link, LinkError, TunnelError
 
 Listener = Callable[[Json, bytes], None]
 _NO_AGENT = 99

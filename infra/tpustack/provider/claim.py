@@ -4,7 +4,7 @@ import getpass
 import secrets
 
 from tpustack.config.names import slug
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
 from tpustack.provider.lifecycle import Change, Lifecycle, Properties
 
 _FIXED = {"target": "tpustack:target", "project": "gcp:project", "create": "tpu.create", "stack": "the stack's name"}

@@ -1,9 +1,9 @@
 """Image: builds and pushes the workload's Dockerfile while the slice is queued."""
 
-from tpustack.errors import TpustackError
-from tpustack.hooks import frozen
-from tpustack.hooks.image import build_and_push
-from tpustack.hooks.job import JobSpec
+from tpustack.code import frozen
+from tpustack.core.errors import TpustackError
+from tpustack.environment.image import build_and_push
+from tpustack.environment.job import JobSpec
 from tpustack.provider.lifecycle import Change, Lifecycle, Place, Properties
 
 

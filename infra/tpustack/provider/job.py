@@ -3,14 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tpustack.cloud.pod import PodInfo
-from tpustack.cloud.records import JobRecord
-from tpustack.errors import CancelledError, TpustackError
-from tpustack.files import digest_of
-from tpustack.hooks.job import JobSpec
-from tpustack.progress import Progress
+from tpustack.core.errors import CancelledError, TpustackError
+from tpustack.core.files import digest_of
+from tpustack.core.pod import PodInfo
+from tpustack.core.progress import Progress
+from tpustack.environment.job import JobSpec
 from tpustack.provider.lifecycle import Change, Place, Properties, UnfinishedError, has_unknowns
 from tpustack.provider.training import OnWorkers, TrainingInputs
+from tpustack.store.records import JobRecord
 
 _BRIEFLY = 3
 

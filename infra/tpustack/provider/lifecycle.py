@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpustack.cloud.context import Cloud, Connect
-from tpustack.cloud.records import Records, Stored
-from tpustack.progress import Progress
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Cloud, Connect
+from tpustack.store.records import Records, Stored
 
 Properties = dict[str, Any]
 # The engine's marker for a value that is not known yet. Diff can see it in a real update too.

@@ -1,14 +1,14 @@
 """Opens a slice's workers to the hooks. Imported late: a run with nothing to do never loads the SSH libraries."""
 
-from tpustack.cloud.context import Cloud
-from tpustack.cloud.pod import PodInfo
-from tpustack.cloud.tpu import TpuApi
+from tpustack.capacity.health import require_alive
 from tpustack.config.fields import format_duration
-from tpustack.errors import TpustackError
-from tpustack.hooks.link import KeyRefusedError
+from tpustack.core.errors import TpustackError
+from tpustack.core.pod import PodInfo
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Cloud
+from tpustack.gcp.tpu import TpuApi
+from tpustack.hooks.connection import KeyRefusedError
 from tpustack.hooks.pod import Pod, WorkersError
-from tpustack.progress import Progress
-from tpustack.slices.health import require_alive
 
 
 def watched_pod(cloud: Cloud, info: PodInfo, private_key: str, progress: Progress) -> Pod:

@@ -16,10 +16,10 @@ import grpc
 from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import engine_pb2, engine_pb2_grpc, plugin_pb2, provider_pb2, provider_pb2_grpc, status_pb2
 
-from tpustack.cloud.context import Connect
-from tpustack.errors import ConfigError, TpustackError
-from tpustack.files import project_root
-from tpustack.progress import Progress
+from tpustack.core.errors import ConfigError, TpustackError
+from tpustack.core.files import project_root
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Connect
 from tpustack.provider.lifecycle import Lifecycle, Properties, UnfinishedError
 
 Vet = Callable[[Properties], None]  # refuses a provider's settings by raising

@@ -1,10 +1,10 @@
 """Setup: the agent, the environment and the device check on every worker. It only ever updates."""
 
-from tpustack.cloud.records import Policy
-from tpustack.errors import TpustackError
-from tpustack.files import digest_of
+from tpustack.core.errors import TpustackError
+from tpustack.core.files import digest_of
 from tpustack.provider.lifecycle import Change, Place, Properties, UnfinishedError, has_unknowns
 from tpustack.provider.training import OnWorkers, TrainingInputs
+from tpustack.store.records import Policy
 
 
 class SetupInputs(TrainingInputs):

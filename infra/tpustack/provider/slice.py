@@ -3,18 +3,18 @@
 from contextlib import suppress
 from typing import Literal
 
-from tpustack.cloud.pod import PodInfo
-from tpustack.cloud.records import Release
-from tpustack.cloud.tpu import TpuApi
+from tpustack.capacity import access
+from tpustack.capacity.acquire import Acquisition, lost_node_error
+from tpustack.capacity.health import Health, examine, examine_pod
+from tpustack.capacity.spec import SliceSpec
+from tpustack.capacity.sweep import sweep
 from tpustack.config.fields import format_duration
-from tpustack.errors import CancelledError, TpustackError
-from tpustack.files import digest_of
+from tpustack.core.errors import CancelledError, TpustackError
+from tpustack.core.files import digest_of
+from tpustack.core.pod import PodInfo
+from tpustack.gcp.tpu import TpuApi
 from tpustack.provider.lifecycle import Change, Lifecycle, Place, Properties, UnfinishedError, has_unknowns
-from tpustack.slices import access
-from tpustack.slices.acquire import Acquisition, lost_node_error
-from tpustack.slices.health import Health, examine, examine_pod
-from tpustack.slices.spec import SliceSpec
-from tpustack.slices.sweep import sweep
+from tpustack.store.records import Release
 
 
 class SliceInputs(Place, SliceSpec):

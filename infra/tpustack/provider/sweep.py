@@ -2,9 +2,9 @@
 
 import time
 
-from tpustack.cloud.tpu import TpuApi
+from tpustack.capacity.sweep import sweep
+from tpustack.gcp.tpu import TpuApi
 from tpustack.provider.lifecycle import UNKNOWN, Change, Lifecycle, Place, Properties
-from tpustack.slices.sweep import sweep
 
 
 class SweepState(Place):

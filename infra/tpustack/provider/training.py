@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tpustack.cloud.pod import PodInfo
-from tpustack.hooks import frozen
-from tpustack.hooks.job import JobSpec, secret_values
+from tpustack.code import frozen
+from tpustack.core.pod import PodInfo
+from tpustack.environment.job import JobSpec, secret_values
 from tpustack.provider.lifecycle import Lifecycle, Place, Properties
 
 if TYPE_CHECKING:

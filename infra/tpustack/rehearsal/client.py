@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from tpustack.cloud.context import GOOGLE_ENDPOINTS, Cloud, Route, Timing, WorkerTraits
-from tpustack.errors import TpustackError
-from tpustack.files import user_cache
+from tpustack.core.errors import TpustackError
+from tpustack.core.files import user_cache
+from tpustack.gcp.context import GOOGLE_ENDPOINTS, Cloud, Route, Timing, WorkerTraits
 from tpustack.rehearsal.tokens import RehearsalTokens
 
 FOLDER_VARIABLE = "TPUSTACK_REHEARSAL_DIR"
@@ -75,7 +75,7 @@ class Rehearsal:
 
     def control(self, action: str, **arguments: Any) -> Any:
         """Set faults, or make something happen now. `control.py` has the actions."""
-        from tpustack.cloud.http import Service
+        from tpustack.gcp.http import Service
 
         return Service(self.cloud(""), "tpu").call("POST", f"rehearsal/{action}", arguments).get("result")
 

@@ -3,15 +3,15 @@
 from functools import cache
 from typing import Any, ClassVar
 
-from tpustack.cloud.context import Cloud
-from tpustack.cloud.http import Service
-from tpustack.cloud.tpu import TpuApi
+from tpustack.capacity.sweep import remove
 from tpustack.config.stack_file import REHEARSAL_PROJECT
-from tpustack.errors import TpustackError
+from tpustack.core.errors import TpustackError
+from tpustack.gcp.context import Cloud
+from tpustack.gcp.http import Service
+from tpustack.gcp.tpu import TpuApi
 from tpustack.provider.lifecycle import Change, Lifecycle, Properties
 from tpustack.provider.server import serve
 from tpustack.rehearsal.client import PLUGIN_VERSION, Rehearsal
-from tpustack.slices.sweep import remove
 
 # For each type: the inputs that make its id, and the others whose change replaces it.
 _KEYS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from tpustack.files import user_cache
+from tpustack.core.files import user_cache
 
 _INHERITED = re.compile(
     r"LANG|LC_\w+|TZ|USER|LOGNAME|(HTTPS?|ALL)_PROXY|SSL_CERT_\w+|\w+_CA_BUNDLE|GIT_SSL_\w+|(PIP|UV|HF_HUB|OPENBLAS)_\w+|HF_ENDPOINT"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import asyncssh
 
-from tpustack.files import write_private
+from tpustack.core.files import write_private
 
 if TYPE_CHECKING:
     from tpustack.rehearsal.machine import Machine

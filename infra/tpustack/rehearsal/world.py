@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tpustack.config import catalog
-from tpustack.files import write_private
+from tpustack.core.files import write_private
 from tpustack.rehearsal.faults import Faults, StatusError
 
 Json = dict[str, Any]

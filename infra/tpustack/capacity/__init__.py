@@ -1,0 +1,1 @@
+"""Gets, judges and deletes a slice. It never touches a job."""

@@ -1,0 +1,1 @@
+"""Which of the user's files are sent, and how they are packed."""

@@ -1,1 +1,0 @@
-"""Drives the Pulumi CLI: finds it, reads and caches state, and recovers."""

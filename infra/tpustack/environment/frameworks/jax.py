@@ -1,0 +1,71 @@
+"""JAX."""
+
+from tpustack.config.catalog import Accelerator
+from tpustack.config.document import InvalidKeyError
+from tpustack.environment.frameworks import Framework, Version, choose_python, numbers
+from tpustack.environment.job import JobSpec
+from tpustack.environment.requirements import pinned_version
+
+# At exit JAX waits minutes for its peers, who are stuck in a collective. A process that is failing skips that wait,
+# so that its failure is seen at once. Python reads a SystemExit's code with no frame running only when it really exits.
+_FAIL_PROMPTLY = """
+import os, sys
+
+def _skip_goodbye(code):
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if getattr(state, "client", None) is not None:
+        state.shutdown = lambda: (sys.stdout.flush(), sys.stderr.flush(), os._exit(code))
+
+class _Exit(SystemExit):
+    def __getattribute__(self, name):
+        value = super().__getattribute__(name)
+        if name == "code" and value and sys._getframe().f_back is None:
+            _skip_goodbye(value if isinstance(value, int) else 1)
+        return value
+
+def _exit(code=None, _plain=sys.exit):
+    if code and "jax._src.distributed" in sys.modules:
+        raise _Exit(code)
+    _plain(code)
+
+def _excepthook(*error, _plain=sys.excepthook):
+    _skip_goodbye(1)
+    _plain(*error)
+
+if "TPUSTACK_WORKER" in os.environ:
+    sys.exit, sys.excepthook = _exit, _excepthook
+"""
+_DEVICE_CHECK = """
+import jax
+
+found = {"platform": jax.default_backend(), "local devices": jax.local_device_count(), "devices": jax.device_count()}
+"""
+
+
+class Jax(Framework):
+    distributions = ("jax", "jaxlib")
+    site_hook = _FAIL_PROMPTLY
+    device_check = _DEVICE_CHECK
+
+    def python_range(self, version: str | None) -> tuple[Version, Version]:
+        floors = [((0, 11), (3, 12)), ((0, 7), (3, 11)), ((0, 5), (3, 10))]
+        oldest = next((python for first, python in floors if numbers(version or "0.5") >= first), (3, 9))
+        return oldest, (3, 99)
+
+    def validate(self, job: JobSpec) -> None:
+        line = pinned_version(job.packages, "jax")
+        if line and job.version and not line.specifier.contains(job.version):
+            raise InvalidKeyError("requirements", f"{line} contradicts jax=={job.version}. Remove one of them")
+        for pin in line.specifier if line else []:
+            if pin.operator in ("==", ">=") and pin.version.replace(".", "").isdigit():
+                choose_python("jax", pin.version, job.python)
+
+    def requirements(self, version: str | None, has_chips: bool) -> list[str]:
+        return ["jax" + "[tpu]" * has_chips + (f"=={version}" if version else "")]
+
+    def expected_devices(self, hardware: Accelerator, slices: int, has_chips: bool) -> dict[str, str | int]:
+        counts = {"local devices": hardware.jax_devices // hardware.hosts, "devices": hardware.jax_devices * slices}
+        return {"platform": "tpu" if has_chips else "cpu", **(counts if hardware.listed else {})}
+
+
+FRAMEWORK = Jax()

@@ -1,0 +1,97 @@
+"""PyTorch/XLA. torch_xla does not declare torch, so the three are pinned here as a set."""
+
+from typing import ClassVar, NamedTuple
+
+from tpustack.config.catalog import Accelerator
+from tpustack.config.document import InvalidKeyError
+from tpustack.environment.frameworks import Framework, Version, numbers
+from tpustack.environment.job import JobSpec
+from tpustack.environment.requirements import pinned_version
+
+
+class Release(NamedTuple):
+    torch: str
+    torchvision: str
+    pythons: tuple[Version, Version]
+
+
+RELEASES = {
+    "2.9.0": Release("2.9.0", "0.24.0", ((3, 10), (3, 13))),
+    "2.8.1": Release("2.8.0", "0.23.0", ((3, 10), (3, 13))),
+    "2.7.0": Release("2.7.0", "0.22.0", ((3, 10), (3, 11))),
+    "2.6.0": Release("2.6.0", "0.21.0", ((3, 10), (3, 11))),
+    "2.5.1": Release("2.5.1", "0.20.1", ((3, 10), (3, 11))),
+}
+NEWEST = next(iter(RELEASES))
+_OLD_LIBTPU = [f"-f https://storage.googleapis.com/libtpu-{name}/index.html" for name in ("releases", "wheels")]
+
+# Only this one library goes on the path: the rest of a Python's lib folder could shadow the system's.
+_SHARE_LIBPYTHON = """
+import ctypes, os, sys, sysconfig
+
+name = "libpython%d.%d.so.1.0" % sys.version_info[:2]
+folders = [os.path.join(sys.base_prefix, "lib"), sysconfig.get_config_var("LIBDIR") or ""]
+found = [path for path in (os.path.join(folder, name) for folder in folders) if os.path.exists(path)]
+link = os.path.join(sys.prefix, "shared", name)
+if found and not os.path.lexists(link):
+    os.makedirs(os.path.dirname(link), exist_ok=True)
+    os.symlink(found[0], link)
+try:
+    ctypes.CDLL(link if found else name)
+except OSError:
+    sys.exit("torch_xla needs %s, which this Python lacks. Add %s to `apt`." % (name, name[:-7]))
+"""
+_DEVICE_CHECK = """
+import torch_xla.runtime as runtime
+
+platform = (runtime.device_type() or "none").lower()
+found = {"platform": platform, "local devices": runtime.addressable_runtime_device_count()}
+"""
+
+
+class TorchXla(Framework):
+    distributions = ("torch_xla", "torch")
+    variables: ClassVar[dict[str, str]] = {"PJRT_DEVICE": "TPU"}
+    finish = _SHARE_LIBPYTHON
+    device_check = _DEVICE_CHECK
+    cpu_caveat = "On CPU, each worker runs torch_xla alone, with one device: collectives were not tested."
+
+    def python_range(self, version: str | None) -> tuple[Version, Version]:
+        release = RELEASES.get(version or NEWEST)
+        return release.pythons if release else super().python_range(version)
+
+    def validate(self, job: JobSpec) -> None:
+        if any(name.startswith("XRT_") for name in job.variables) or "XRT_TPU_CONFIG" in job.run:
+            key = "run" if "XRT_TPU_CONFIG" in job.run else "env"
+            raise InvalidKeyError(key, "the XRT runtime no longer exists. Remove its variables; PJRT is set up for you")
+        if job.container or not job.install:
+            return
+        version = job.version or NEWEST
+        if version not in RELEASES:
+            known = ", ".join(RELEASES)
+            raise InvalidKeyError(
+                "framework", f"no matching torch is known for {version}. Use {known}, or `install: false`"
+            )
+        for name, needed in zip(("torch_xla", "torch", "torchvision"), (version, *RELEASES[version][:2]), strict=True):
+            line = pinned_version(job.packages, name)
+            if line and not line.specifier.contains(needed):
+                problem = f"{line} does not match torch-xla {version}, which needs {name} {needed}. Remove that line"
+                raise InvalidKeyError("requirements", problem)
+
+    def requirements(self, version: str | None, has_chips: bool) -> list[str]:
+        version = version or NEWEST
+        release = RELEASES[version]
+        links = _OLD_LIBTPU if has_chips and numbers(version) < (2, 7) else []
+        pins = [f"torch=={release.torch}", f"torchvision=={release.torchvision}"]
+        return [*links, *pins, f"torch_xla{'[tpu]' * has_chips}=={version}"]
+
+    def expected_devices(self, hardware: Accelerator, slices: int, has_chips: bool) -> dict[str, str | int]:
+        if not has_chips:
+            return {"platform": "cpu"}
+        return {
+            "platform": "tpu",
+            **({"local devices": hardware.jax_devices // hardware.hosts} if hardware.listed else {}),
+        }
+
+
+FRAMEWORK = TorchXla()

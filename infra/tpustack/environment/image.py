@@ -1,0 +1,106 @@
+"""Builds a workload's Dockerfile on the client and pushes it to the stack's repository."""
+
+import fnmatch
+import json
+import posixpath
+import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from tpustack.code.tree import Tree
+from tpustack.config.names import slug
+from tpustack.core.errors import TpustackError
+from tpustack.core.files import digest_of
+from tpustack.core.progress import Progress
+from tpustack.environment.job import JobSpec
+from tpustack.gcp.context import Cloud
+
+
+def build_digest(tree: Tree, dockerfile: str) -> str:
+    """Covers the Dockerfile and what it takes from the code, so that other edits need no rebuild."""
+    text = re.sub(r"\\\r?\n", " ", tree.read(dockerfile).decode(errors="replace"))
+    patterns = [dockerfile, ".dockerignore"]
+    for arguments in re.findall(r"(?im)^\s*(?:COPY|ADD)\s+(?!.*--from=)(?:--\S+\s+)*(.+)", text):
+        sources = arguments.split()
+        with suppress(ValueError):
+            sources = list(json.loads(arguments))
+        patterns += [posixpath.normpath(re.sub(r"\$.*", "*", source)).lstrip("/") or "." for source in sources[:-1]]
+    if re.search(r"--mount=(?!\S*(type=(cache|tmpfs|secret|ssh)|from=))", text):  # the default type is bind
+        patterns.append(".")
+    globs = [glob for pattern in patterns for glob in (["*"] if pattern == "." else [pattern, f"{pattern}/*"])]
+    return digest_of({name: e for name, e in tree.files.items() if any(fnmatch.fnmatchcase(name, g) for g in globs)})
+
+
+def find_engine(cloud: Cloud) -> str:
+    if engine := next(filter(None, map(shutil.which, cloud.container_engines)), None):
+        return engine
+    raise TpustackError("Building a Dockerfile needs docker or podman on this machine. Install one, or name an image.")
+
+
+def by_digest(reference: str, known: list[str]) -> str:
+    """`reference` with a digest for its tag, from the `RepoDigests` that an engine lists for it."""
+    if "@" in reference:
+        return reference
+    name = re.sub(r":[^:/]*$", "", reference)
+    entries = (entry.partition("@") for entry in known)
+    digests = [digest for repository, _, digest in entries if _short(repository) == _short(name)]
+    if not digests:
+        raise TpustackError(f"The registry gave no digest for {reference}, so workers could differ. Name it by digest.")
+    return f"{name}@{digests[0]}"
+
+
+def _short(name: str) -> str:
+    return name.removeprefix("docker.io/").removeprefix("library/")
+
+
+def build_and_push(cloud: Cloud, job: JobSpec, tree: Tree, repository: str, progress: Progress) -> str:
+    """Returns the image by digest."""
+    assert job.container and job.container.dockerfile
+    engine, tag = find_engine(cloud), f"{repository}/{slug(job.name)}:{job.build}"
+    dockerfile = str(tree.folder / job.container.dockerfile)
+    _run("build", [engine, "build", "--platform=linux/amd64", "-t", tag, "-f", dockerfile, str(tree.folder)], progress)
+    token = cloud.tokens.headers()["authorization"].removeprefix("Bearer ")
+    _run(
+        "login",
+        [engine, "login", "-u", "oauth2accesstoken", "--password-stdin", tag.partition("/")[0]],
+        progress,
+        token,
+    )
+    pushed = _run("push", [engine, "push", tag], progress)
+    # Docker prints the digest; podman only writes it to a file, in a second push that has nothing left to send.
+    printed = re.findall(r"digest: (sha256:[0-9a-f]{64})", pushed)
+    if printed:
+        return f"{tag.rpartition(':')[0]}@{printed[-1]}"
+    with tempfile.TemporaryDirectory() as folder:
+        _run("push", [engine, "push", f"--digestfile={folder}/digest", tag], progress)
+        return f"{tag.rpartition(':')[0]}@{Path(folder, 'digest').read_text().strip()}"
+
+
+def _run(what: str, command: list[str], progress: Progress, text: str = "") -> str:
+    """Runs to its end, or is ended on cancellation. Returns the end of its output."""
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as process,
+    ):
+        assert process.stdin
+        try:
+            with suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(text.encode())
+            while process.poll() is None:
+                progress.status(f"{what}: {''.join(_tail(log.name)[-1:])[:120]}")
+                progress.sleep(0.2)
+        finally:
+            process.terminate()
+        output = "\n".join(_tail(log.name))
+    if process.returncode:
+        raise TpustackError(f"The image's {what} failed. Correct this and run the same command again:\n{output}")
+    return output
+
+
+def _tail(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 6000))
+        return file.read().decode(errors="replace").strip().splitlines()[-25:]

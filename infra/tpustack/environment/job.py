@@ -1,0 +1,60 @@
+"""A workload made definite: everything that is installed and run, and the digests that name it."""
+
+import os
+from collections.abc import Mapping
+
+from pydantic import BaseModel, ConfigDict
+
+from tpustack.config.workload import Container, Source
+from tpustack.core.errors import ConfigError
+from tpustack.core.files import digest_of
+from tpustack.store.records import Stored
+
+_ENVIRONMENT = {"framework", "version", "python", "apt", "source", "packages", "install", "setup", "container", "build"}
+
+
+class Packages(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+    lines: list[str] = []
+    constraints: list[str] = []
+    # A file that only a worker can read in place, relative to the folder where set-up starts.
+    project: str | None = None
+    local_files: str | None = None  # the digest of that file, its lock, and wheels in the code folder
+
+
+class JobSpec(Stored):
+    name: str
+    framework: str
+    version: str | None = None
+    python: str | None = None
+    spare_pythons: str | None = None  # a range that will do if `python` cannot be had
+    apt: list[str] = []
+    source: Source | None = None
+    packages: Packages = Packages()
+    install: bool = True
+    setup: str | None = None
+    container: Container | None = None
+    build: str | None = None  # the digest of the Dockerfile and the files that it copies
+    run: str
+    workdir: str | None = None
+    variables: dict[str, str] = {}
+    unset: list[str] = []
+    secrets: list[str] = []
+    code: str
+
+    # Defaults are left out of both digests, so that a key added later restarts nobody's job.
+    @property
+    def digest(self) -> str:
+        return digest_of(self.model_dump(exclude={"format"}, exclude_defaults=True))
+
+    @property
+    def environment_digest(self) -> str:
+        return digest_of(self.model_dump(include=_ENVIRONMENT, exclude_defaults=True))
+
+
+def secret_values(names: list[str], configured: Mapping[str, str | None]) -> dict[str, str]:
+    values = {name: configured.get(name) or os.environ.get(name, "") for name in names}
+    if missing := [name for name, value in values.items() if not value]:
+        command = f"pulumi config set --secret --path tpustack:secrets.{missing[0]}"
+        raise ConfigError(f"The workload needs the secret {', '.join(missing)}. Export it, or run: {command}")
+    return values

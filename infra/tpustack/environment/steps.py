@@ -1,0 +1,108 @@
+"""Set-up as a list of steps: a script, its data, and a digest that covers it and every step before it."""
+
+import re
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from tpustack.agent.wire import Json
+from tpustack.core.files import digest_of
+from tpustack.environment.frameworks import framework
+from tpustack.environment.job import JobSpec
+from tpustack.gcp.context import WorkerTraits
+
+UV = "uv==0.13.15"
+TPU_LIBRARIES = ["libtpu", "libtpu-nightly"]
+_GOOGLE_REGISTRY = re.compile(r"[\w.-]+\.pkg\.dev|([\w-]+\.)?gcr\.io")
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    script: str
+    arguments: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    interruptible: bool = True
+    memo: Json = field(default_factory=dict)  # kept with the worker's record of the step
+    digest: str = ""
+
+    def after(self, previous: str) -> "Step":
+        # Not our own script or hook: upgrading tpustack must not stop a running job to set up again.
+        return replace(self, digest=digest_of(previous, self.name, self.arguments, self.memo))
+
+    def remembering(self, **memo: str) -> "Step":
+        return replace(self, memo=memo)
+
+    def dump(self) -> Json:
+        return asdict(self)
+
+
+@cache
+def script(name: str) -> str:
+    folder = Path(__file__).with_name("scripts")
+    return (folder / "prelude.sh").read_text() + (folder / f"{name}.sh").read_text()
+
+
+def startup_step() -> Step:
+    return Step("startup", script("startup"))
+
+
+def base_steps(job: JobSpec, traits: WorkerTraits) -> list[Step]:
+    """What comes before the requirements can be resolved."""
+    steps = []
+    if job.python:
+        wanted = [job.python, job.spare_pythons] if job.spare_pythons else [job.python]
+        steps.append(Step("python", script("python"), wanted, {"uv.txt": UV}))
+    if job.apt and traits.may_change_system:
+        steps.append(Step("apt", script("apt"), job.apt, interruptible=False))  # killing dpkg damages the system
+    if job.source:
+        steps.append(source_step(job))
+    return steps
+
+
+def source_step(job: JobSpec) -> Step:
+    assert job.source
+    arguments = [job.source.git, job.source.commit, job.source.token or "", str(job.source.submodules).lower()]
+    return Step("source", script("source"), arguments)
+
+
+def lock_key(job: JobSpec, repository: str | None) -> str:
+    """Names the question that a lock answers."""
+    if job.container:
+        return digest_of(job.container.image, job.build, job.build and repository)
+    asked = {"framework", "version", "python", "source", "packages", "install"}
+    return digest_of(job.model_dump(include=asked, exclude_defaults=True))
+
+
+def resolve_step(job: JobSpec, has_chips: bool) -> Step:
+    lines = [line for line in job.packages.lines if line != "--pre"]
+    options = ["--prerelease=allow"] if "--pre" in job.packages.lines else []
+    options += [] if has_chips else [f"--no-emit-package={name}" for name in TPU_LIBRARIES]
+    ours = framework(job.framework).requirements(job.version, has_chips) if job.install else []
+    inputs = {"requirements.in": [*lines, *ours, "pip"], "constraints.in": job.packages.constraints}
+    files = {name: "".join(f"{line}\n" for line in content) for name, content in inputs.items()}
+    return Step("resolve", script("resolve"), [job.packages.project or "", *options], files)
+
+
+def pull_step(image: str, repository: str | None, patient_tries: int) -> Step:
+    host = image.partition("/")[0]
+    ours = bool(repository and image.startswith(f"{repository}/"))
+    login = host if ours or _GOOGLE_REGISTRY.fullmatch(host) else ""
+    return Step("pull", script("pull"), [image, str(patient_tries if ours else 3), login])
+
+
+def install_step(job: JobSpec, lock: str, traits: WorkerTraits) -> Step:
+    chosen = framework(job.framework)
+    files = {"lock.txt": lock, "hook.py": traits.site_hook + chosen.site_hook, "finish.py": chosen.finish}
+    left_out = [] if traits.has_chips else TPU_LIBRARIES
+    return Step("install", script("install"), [job.packages.project or "", *left_out], files)
+
+
+def user_step(commands: str) -> Step:
+    return Step("setup", commands, memo={"commands": digest_of(commands)})
+
+
+def probe_step(name: str, program: str) -> Step:
+    """Runs Python that sets `found`, away from the code, where a folder could shadow the framework."""
+    report = "\nimport json, os\nwith open(os.environ['RESULT'], 'w') as file:\n    json.dump(found, file)\n"
+    return Step(name, 'cd "$STEP" && exec python3 probe.py', files={"probe.py": program + report})

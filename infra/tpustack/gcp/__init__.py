@@ -1,0 +1,1 @@
+"""Google's REST APIs and their errors."""

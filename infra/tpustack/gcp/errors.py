@@ -1,0 +1,65 @@
+"""Sorts Google's errors by what the user, or a retry, can do about them."""
+
+import re
+from enum import Enum
+from typing import Any
+
+from tpustack.core.errors import TpustackError
+
+
+class Kind(Enum):
+    """Each value is the headline and the next step."""
+
+    CAPACITY = ("No capacity", "Try later, list more zones in tpu.zone, or choose another capacity or size.")
+    QUOTA = ("Out of quota", "Delete unused TPUs and requests (`tpustack orphans`), or ask Google for more quota.")
+    API_DISABLED = ("An API is disabled", "Run `tpustack doctor` for the command that enables it.")
+    ZONE_CLOSED = ("The zone or type is closed to this project", "Check tpu.zone, or ask Google for access.")
+    PERMISSION = ("Permission denied", "Run `tpustack doctor` to see which role is missing.")
+    UNAUTHENTICATED = ("Google refused the credentials", "Run: gcloud auth application-default login")
+    BAD_INPUT = ("Google rejected the request", "Correct the stack file; `tpustack doctor` checks type and runtime.")
+    NOT_FOUND = ("Not found", "Check the project and the names in the stack file.")
+    CONFLICT = ("The name is taken, or another change is under way", "Try again, or choose another name.")
+    NOT_NOW = ("Not possible in the present state", "Try again shortly.")
+    PASSING = ("Google's API is not answering", "Run the same command again.")
+
+
+_GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 6, 412: 9, 429: 8, 500: 13}
+_BY_CODE = {
+    3: Kind.BAD_INPUT,
+    5: Kind.NOT_FOUND,
+    6: Kind.CONFLICT,
+    7: Kind.PERMISSION,
+    9: Kind.NOT_NOW,
+    10: Kind.CONFLICT,
+    16: Kind.UNAUTHENTICATED,
+}
+# Capacity, quota and rate limits share one code, so the words decide. The first match wins.
+_BY_WORDS = (
+    (r"no more capacity|insufficient (reserved )?capacity", Kind.CAPACITY),
+    (r"per minute|per second|rate.?limit", Kind.PASSING),
+    (r"quota (limit )?'|QuotaFailure|you have reached .* limit|IN_USE_ADDRESSES", Kind.QUOTA),
+    (r"has not been used in project|SERVICE_DISABLED", Kind.API_DISABLED),
+    (r"permission denied on 'locations/|submit requests into this queue", Kind.ZONE_CLOSED),
+)
+
+
+class ApiError(TpustackError):
+    def __init__(self, kind: Kind, words: str, code: int = 0) -> None:
+        headline, next_step = kind.value
+        super().__init__(f'{headline}: "{words}" {next_step}')
+        self.kind = kind
+        self.words = words
+        self.code = code
+
+    @classmethod
+    def from_status(cls, status: dict[str, Any], http_status: int | None = None) -> "ApiError":
+        """From an operation's `error`, or the `error` of an HTTP reply."""
+        code = _GRPC_CODES.get(http_status, 14 if http_status >= 408 else 3) if http_status else status.get("code", 2)
+        if status.get("status") == "FAILED_PRECONDITION":
+            code = 9
+        words = status.get("message") or f"status {http_status or code}"
+        text = f"{words} {status.get('details', '')}"
+        worded = (kind for pattern, kind in _BY_WORDS if re.search(pattern, text, re.IGNORECASE))
+        by_code = _BY_CODE.get(code, Kind.PASSING)
+        # Whatever its words, only this code means gone.
+        return cls(by_code if by_code is Kind.NOT_FOUND else next(worded, by_code), words, code)

@@ -1,0 +1,126 @@
+"""Read-only questions about a project's network, and OS Login."""
+
+import ipaddress
+import time
+from dataclasses import dataclass
+
+from tpustack.config.stack import NetworkConfig
+from tpustack.core.errors import TpustackError
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Cloud
+from tpustack.gcp.errors import ApiError, Kind
+from tpustack.gcp.http import Json, Service
+
+IAP_RANGE = "35.235.240.0/20"
+
+
+def network_path(config: NetworkConfig, project: str) -> str:
+    return _path(config.network, f"projects/{config.project or project}/global/networks")
+
+
+def subnetwork_path(config: NetworkConfig, project: str, region: str) -> str:
+    """With none named, the one that an auto-mode network has in every region."""
+    name = config.subnetwork or config.network.rpartition("/")[2]
+    return _path(name, f"projects/{config.project or project}/regions/{region}/subnetworks")
+
+
+def _path(name: str, collection: str) -> str:
+    return name[name.index("projects/") :] if "projects/" in name else f"{collection}/{name.rpartition('/')[2]}"
+
+
+@dataclass(frozen=True)
+class SshRules:
+    sources: list[str]
+    under_policy: bool  # a firewall policy, which may allow more than the network's own rules
+    admits_vms: bool  # other machines in the network, by their tag or account
+
+
+class NetworkApi:
+    def __init__(self, cloud: Cloud, progress: Progress | None = None) -> None:
+        self._cloud = cloud
+        self._progress = progress
+        self._compute = Service(cloud, "compute", progress)
+
+    def ssh_rules(self, network: str, tags: list[str]) -> SshRules:
+        reply = self._compute.call("GET", f"compute/v1/{network}/getEffectiveFirewalls")
+        rules = reply.get("firewalls", [])
+        admits_vms = any(
+            rule.get("sourceServiceAccounts") or set(rule.get("sourceTags", [])) - set(tags)
+            for rule in rules
+            if _matches_ssh(rule, "allowed", tags)
+        )
+        return SshRules(ssh_sources(rules, tags), bool(reply.get("firewallPolicys")), admits_vms)
+
+    def may_have_regional_policy(self, network: str, region: str) -> bool:
+        path = f"compute/v1/projects/{network.split('/')[1]}/regions/{region}/firewallPolicies/getEffectiveFirewalls"
+        try:
+            reply = self._compute.call("GET", path, network=f"https://compute.googleapis.com/compute/v1/{network}")
+        except ApiError as error:
+            if error.kind is Kind.PERMISSION:
+                return True
+            raise
+        return bool(reply.get("firewallPolicys"))
+
+    def has_private_access(self, subnetwork: str) -> bool:
+        return bool(self._compute.call("GET", f"compute/v1/{subnetwork}").get("privateIpGoogleAccess"))
+
+    def project_uses_os_login(self) -> bool:
+        try:
+            project = self._compute.call("GET", f"compute/v1/projects/{self._cloud.project}")
+        except ApiError as error:
+            if error.kind in (Kind.PERMISSION, Kind.API_DISABLED):
+                return False  # if it is on after all, the wait for SSH says so
+            raise
+        items = project.get("commonInstanceMetadata", {}).get("items", [])
+        return any(item["key"] == "enable-oslogin" and item.get("value", "").lower() == "true" for item in items)
+
+    def caller(self) -> str:
+        token = self._cloud.tokens.headers()["authorization"].removeprefix("Bearer ")
+        # In the body, so that the token is in no URL.
+        info = Service(self._cloud, "oauth2", self._progress).send(
+            "POST", "tokeninfo", {}, data={"access_token": token}
+        )
+        if email := info.json().get("email"):
+            return str(email)
+        raise TpustackError("OS Login needs credentials with the userinfo.email scope. Log in again with it.")
+
+    def import_login_key(self, public_key: str, lifetime: float) -> str:
+        """Add the key to the caller's OS Login profile, and return the user name that it opens."""
+        body = {"key": public_key, "expirationTimeUsec": str(int((time.time() + lifetime) * 1e6))}
+        path = f"v1/users/{self.caller()}:importSshPublicKey"
+        reply = Service(self._cloud, "oslogin", self._progress).call("POST", path, body, projectId=self._cloud.project)
+        accounts = reply.get("loginProfile", {}).get("posixAccounts", [])
+        if not accounts:
+            raise TpustackError("Your OS Login profile has no POSIX account. Ask your administrator to create one.")
+        return str(max(accounts, key=lambda account: account.get("primary", False))["username"])
+
+
+def ssh_sources(rules: list[Json], tags: list[str]) -> list[str]:
+    """The ranges that a rule lets in, less those that a denial overrides. At equal priority a denial wins."""
+    # A denial aimed at an account may not be aimed at ours, and a wrong guess would block `up`.
+    denials = _ranges([rule for rule in rules if not rule.get("targetServiceAccounts")], "denied", tags)
+    return [
+        source
+        for rank, source in _ranges(rules, "allowed", tags)
+        if not any(first <= rank and covers(denied, source) for first, denied in denials)
+    ]
+
+
+def _ranges(rules: list[Json], action: str, tags: list[str]) -> list[tuple[int, str]]:
+    matching = [rule for rule in rules if _matches_ssh(rule, action, tags)]
+    return [(rule.get("priority", 1000), source) for rule in matching for source in rule.get("sourceRanges", [])]
+
+
+def covers(outer: str, inner: str) -> bool:
+    wide, narrow = (ipaddress.ip_network(text, strict=False) for text in (outer, inner))
+    return narrow[0] in wide and narrow[-1] in wide
+
+
+def _matches_ssh(rule: Json, action: str, tags: list[str]) -> bool:
+    if rule.get("disabled") or rule.get("direction", "INGRESS") != "INGRESS":
+        return False
+    if rule.get("targetTags") and not set(rule["targetTags"]) & set(tags):
+        return False
+    tcp = [entry for entry in rule.get(action, []) if entry["IPProtocol"] in ("tcp", "6", "all")]
+    spans = [span.split("-") for entry in tcp for span in entry.get("ports", ["0-65535"])]
+    return any(int(span[0]) <= 22 <= int(span[-1]) for span in spans)

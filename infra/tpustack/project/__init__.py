@@ -1,0 +1,1 @@
+"""A user's folder: its files, its Pulumi workspace and the cached state of its stacks."""

@@ -1,0 +1,199 @@
+"""Turns gcloud's `tpu-vm create` or `queued-resources create` into a stack's keys, and says what is left behind."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpustack.config import catalog
+from tpustack.config.document import read_text
+from tpustack.config.names import slug
+from tpustack.core.errors import ConfigError
+from tpustack.project.shell_words import command_words
+
+_COMMAND = re.compile(r"(?:\S*/)?gcloud (?:alpha |beta )?compute tpus (tpu-vm|queued-resources) create (\S+)")
+_SWITCHES = re.compile(
+    r"(no-)?(spot|preemptible|reserved|best-effort|guaranteed|internal-ips|shielded-secure-boot"
+    r"|autocheckpoint-enabled|async|quiet|log-http|user-output-enabled)"
+)
+# These shape gcloud's own behaviour, or ask for what is the default anyway.
+_IMMATERIAL = ("async", "quiet", "log-http", "user-output-enabled", "format", "verbosity", "guaranteed")
+
+
+@dataclass
+class Translation:
+    config: dict[str, Any] = field(default_factory=dict)  # keys as under `config:`, with their prefixes
+    notes: list[str] = field(default_factory=list)  # where the stack differs from the command
+    dropped: list[str] = field(default_factory=list)  # the flags, or parts of flags, that no key can hold
+
+
+class _Flags:
+    """Reading a flag uses it up, so what remains at the end is what was not carried over."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.positional: list[str] = []
+        self.unread: dict[str, list[str]] = {}
+        while words:
+            word = words.pop(0)
+            name, has_value, value = ("--quiet" if word == "-q" else word).removeprefix("--").partition("=")
+            if not word.startswith("-"):
+                self.positional.append(word)
+            elif _SWITCHES.fullmatch(name):
+                self.unread.pop(name.removeprefix("no-"), None)
+                if not name.startswith("no-") and value.lower() != "false":
+                    self.unread[name] = ["true"]
+            else:
+                takes_next = not has_value and words and not words[0].startswith("--")
+                self.unread.setdefault(name, []).append(words.pop(0) if takes_next else value)
+
+    def all(self, name: str) -> list[str]:
+        return self.unread.pop(name, [])
+
+    def last(self, name: str) -> str | None:
+        return next(reversed(self.all(name)), None)
+
+    def pairs(self, name: str) -> dict[str, str]:
+        return _pairs(self.last(name) or "")
+
+
+def _items(text: str) -> list[str]:
+    """A list as `gcloud topic escaping` has it: split at commas, or at the X of a leading ^X^."""
+    custom = re.fullmatch(r"\^([^^]+)\^(.*)", text, re.DOTALL)
+    return [item for item in (custom[2].split(custom[1]) if custom else text.split(",")) if item]
+
+
+def _pairs(text: str) -> dict[str, str]:
+    return {key.strip(): value for key, _, value in (item.partition("=") for item in _items(text))}
+
+
+def translate(command: str) -> Translation:
+    flags = _Flags(command_words(command))
+    shape = _COMMAND.fullmatch(" ".join(flags.positional))
+    if not shape:
+        raise ConfigError(
+            "Expected one `gcloud compute tpus tpu-vm create NAME ...` or `gcloud compute tpus queued-resources create "
+            f"NAME ...`, but without its flags this is `{' '.join(flags.positional)}`. Paste it in single quotes."
+        )
+    result = Translation()
+    path = re.fullmatch(r"projects/([^/]+)/locations/([^/]+)/\w+/([^/]+)", shape[2])
+    project, zone, name = path.groups() if path else (flags.last("project"), flags.last("zone"), shape[2])
+    zone = zone or os.environ.get("CLOUDSDK_COMPUTE_ZONE")
+    if not zone:
+        raise ConfigError("The command names no zone. Add --zone=ZONE to it.")
+    tpu = _hardware(flags, name) | {"zone": zone} | _capacity(flags, zone, result) | _extras(flags, result)
+    network = _network(flags, result)
+    _metadata(flags, tpu, network, result)
+    if shape[1] == "tpu-vm":
+        if tpu["capacity"] in ("spot", "flex-start") or tpu["reservation"] or tpu["boot_disk"]:
+            result.notes.append("The TPU is asked for through a queue, which these terms need in tpustack.")
+        else:
+            tpu["create"] = "direct"
+    if not tpu["service_account"]:
+        result.notes.append(
+            "As with gcloud, workers use Compute Engine's default account, which must be able to write to the bucket. "
+            "Remove tpustack:manage to give them an account of their own."
+        )
+    keys = {
+        "gcp:project": project,
+        "gcp:impersonateServiceAccount": flags.last("impersonate-service-account"),
+        "tpustack:tpu": _filled(tpu),
+        "tpustack:network": _filled(network),
+        "tpustack:manage": None if tpu["service_account"] else {"service_account": False},
+    }
+    result.config = _filled(keys)
+    result.dropped += [f"--{name}" for name in flags.unread if name not in _IMMATERIAL]
+    return result
+
+
+def _filled(keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value or value is False}
+
+
+def _hardware(flags: _Flags, name: str) -> dict[str, Any]:
+    accelerator, family, topology = flags.last("accelerator-type"), flags.last("type"), flags.last("topology")
+    if family or topology:
+        family, topology = (family or "").lower().replace("_", ""), (topology or "").lower()
+        if family not in catalog.GENERATIONS or not re.fullmatch(r"\d+(x\d+)+", topology):
+            raise ConfigError(
+                f"Give both --type, one of {', '.join(catalog.GENERATIONS)}, and --topology, such as 4x4."
+            )
+        chips = math.prod(map(int, topology.split("x")))
+        accelerator = f"{family}-{chips * catalog.GENERATIONS[family].cores_in_name}"
+    count = flags.last("node-count") or ""
+    return {
+        "name": slug(flags.last("node-id") or flags.last("node-prefix") or name),
+        "accelerator": accelerator or "v2-8",  # gcloud's default
+        "topology": topology,
+        "slices": int(count) if count.isdecimal() else count,
+        "runtime": flags.last("version") or flags.last("runtime-version"),
+    }
+
+
+def _capacity(flags: _Flags, zone: str, result: Translation) -> dict[str, Any]:
+    model = (flags.last("provisioning-model") or "standard").lower().replace("_", "-")
+    reservation = flags.last("reservation")
+    for host in ("project", "folder", "organization"):
+        if owner := flags.last(f"reservation-host-{host}"):
+            reservation = f"{host}s/{owner}/locations/{zone}/reservations/-"
+    capacity = {"standard": None, "reservation-bound": "reserved"}.get(model, model)
+    result.dropped += ["--provisioning-model=reservation-bound"] * (model == "reservation-bound")
+    if flags.last("reserved") or reservation:
+        capacity = "reserved"
+    for flag in ("spot", "preemptible", "best-effort"):
+        if flags.last(flag):
+            capacity = "spot"
+            if flag != "spot":
+                result.notes.append(f"--{flag} became `capacity: spot`, its successor.")
+    return {
+        "capacity": capacity,
+        "reservation": reservation,
+        "queue_limit": _duration(flags.last("valid-until-duration")),
+        "run_limit": _duration(flags.last("max-run-duration")) if capacity == "flex-start" else None,
+    }
+
+
+def _duration(text: str | None) -> str | None:
+    """gcloud also takes ISO 8601, such as P1DT12H."""
+    iso = re.fullmatch(r"p(\d+d)?(?:t(.+))?", (text or "").lower())
+    return "".join(iso.groups("")) if iso else text
+
+
+def _extras(flags: _Flags, result: Translation) -> dict[str, Any]:
+    boot = flags.pairs("boot-disk")
+    result.dropped += [f"--boot-disk {key}" for key in boot if key != "kms-key"]
+    disks = map(_pairs, flags.all("data-disk"))
+    return {
+        "service_account": flags.last("service-account"),
+        "labels": flags.pairs("labels"),
+        "tags": _items(flags.last("tags") or ""),
+        "boot_disk": _filled({"kms_key": boot.get("kms-key")}),
+        # gcloud's default mode is not ours.
+        "data_disks": [{"disk": disk.get("source"), "mode": disk.get("mode", "read-write")} for disk in disks],
+    }
+
+
+def _network(flags: _Flags, result: Translation) -> dict[str, Any]:
+    first, *others = map(_pairs, flags.all("network-config") or [""])
+    result.dropped += ["--network-config after the first"] * bool(others)
+    private = flags.last("internal-ips") or first.get("external-ips", "").lower() == "false"
+    if private:
+        result.notes.append(
+            "With no public addresses, SSH goes through IAP. From inside the VPC, use `access: internal`."
+        )
+    keys = {key: flags.last(key) or first.get(key) for key in ("network", "subnetwork")}
+    return {key: name for key, name in keys.items() if name != "default"} | {"access": "iap" if private else None}
+
+
+def _metadata(flags: _Flags, tpu: dict[str, Any], network: dict[str, Any], result: Translation) -> None:
+    for flag in ("metadata", "metadata-from-file"):
+        for key, value in flags.pairs(flag).items():
+            if key not in ("startup-script", "enable-oslogin"):
+                result.dropped.append(f"--{flag} {key}")  # never the value, which may be a secret
+                continue
+            text = value if flag == "metadata" else read_text(Path(value).expanduser(), f"--{flag} {value}")
+            if key == "startup-script":
+                tpu["startup_script"] = text
+            else:
+                network["os_login"] = text.strip().lower() == "true"

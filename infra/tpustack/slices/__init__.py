@@ -1,1 +1,0 @@
-"""The life of a slice: request it, judge its health, wait for it and sweep it away."""

@@ -1,0 +1,1 @@
+"""What tpustack keeps in the bucket, and where."""

@@ -1,0 +1,89 @@
+"""`tpustack rehearse`, and the README's commands."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from support.project import REPOSITORY, Command, Project
+from support.waiting import processes_under, until
+from tpustack.config.stack_file import read_stack
+from tpustack.control.plan import make_plan
+
+README = (REPOSITORY / "README.md").read_text()
+
+
+def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, engine):
+    project.configure(target=None, tpu={"accelerator": "v4-8"})
+    checkpoint = '"$TPUSTACK_OUTPUT/checkpoint"'
+    project.workload(
+        run=f"if [ -e {checkpoint} ]; then echo resumed; exit 5; fi; install -D /dev/null {checkpoint}; sleep 600"
+    )
+    before = (project.root / "stacks/Pulumi.dev.yaml").read_text()
+    output = project.tpustack("rehearse", "--preempt", "3s", code=5)
+    assert "[0] resumed" in output
+    assert "saved nothing" not in output
+    assert "A rehearsal cannot show" in output
+    assert (project.root / "stacks/Pulumi.dev.yaml").read_text() == before
+    until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_a_job_that_saves_nothing_is_told_so_in_a_folder_with_spaces(tmp_path, engine):
+    project = Project(tmp_path / "my project é")
+    project.configure(target=None, tpu={"accelerator": "v4-8"})
+    project.workload(setup="pip install --no-index pip", run="[ $TPUSTACK_ATTEMPT = 2 ] || sleep 600")
+    assert "saved nothing in $TPUSTACK_OUTPUT" in project.tpustack("rehearse", "--preempt", "1s")
+    assert "Run `tpustack rehearse -s dev --keep`" in project.tpustack("stop", "-s", "dev-rehearsal", code=1)
+
+
+def test_with_no_engine_the_job_still_runs_through_the_hooks(project):
+    project.workload(run='echo "$TPUSTACK_WORKERS workers"')
+    too_old = "from tpustack import cli; from tpustack.project import binary; binary.OLDEST = (99, 0, 0); cli.main()"
+    output = project.start(sys.executable, "-c", too_old, "rehearse").finish()
+    assert "No Pulumi CLI 99.0.0 or later was found" in output
+    assert "2 workers" in output
+    assert "$ pulumi" not in output
+    until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_the_readmes_yaml_loads(project):
+    blocks = re.findall(r"```yaml\n# ([^\s:]+)[^\n]*\n(.*?)```", README, re.DOTALL)
+    for name, text in blocks:
+        (project.root / name).parent.mkdir(exist_ok=True)
+        (project.root / name).write_text(text)
+        assert yaml.safe_load(text) == yaml.safe_load((REPOSITORY / name).read_text())
+    plan = make_plan(project.root, read_stack(project.root, "dev-v5e-16"))
+    assert (len(blocks), plan.job.name, plan.stack.config.tpu.capacity) == (2, "jax-digits", "spot")
+
+
+def test_the_readmes_steps_to_a_tpu_work_on_a_local_stack(tmp_path, cloud, engine):
+    """All but installing, which test_install.py covers, and logging in to Google."""
+    steps = re.search(r"## To a real TPU.*?```sh\n(.*?)```", README, re.DOTALL)[1]
+    lines = [line for line in steps.splitlines() if line.startswith(("tpustack", "pulumi", "cd "))]
+    assert len(lines) >= 7
+    # The job is made a cheap one on a local twin, and Pulumi is told not to ask.
+    local = "pulumi config set tpustack:target local; pulumi config set --path tpustack:tpu.accelerator v5e-1"
+    cheap = "for file in workloads/*/workload.yaml; do printf 'framework: none\\nrun: echo trained\\n' > $file; done"
+    script = "\n".join(f"{local}; {cheap}\n{line}" if "gcp:project" in line else line for line in lines)
+    variables = {"PULUMI_HOME": str(tmp_path / "home"), "HOME": str(tmp_path), "PULUMI_SKIP_CONFIRMATIONS": "true"}
+    (tmp_path / "work").mkdir()
+    output = Command(["bash", "-ec", script], tmp_path / "work", variables).finish()
+    assert "[0] trained" in output
+    assert cloud.control("state")["requests"] == []
+
+
+@pytest.mark.heavy
+def test_the_demo_trains_and_leaves_nothing(engine):
+    def status():
+        return subprocess.run(["git", "status", "--porcelain"], cwd=REPOSITORY, capture_output=True, check=True).stdout
+
+    assert "\nmake demo " in README
+    before = status()
+    output = Command([shutil.which("make"), "demo"], REPOSITORY).finish()
+    assert "4 workers form one cluster of 16 devices" in output
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) >= 95
+    assert status() == before
+    until(lambda: not processes_under(REPOSITORY / ".tpustack"), "everything to exit", limit=5)

@@ -1,0 +1,110 @@
+"""Real JAX, its CPU devices forming one cluster across the workers."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from support.project import REPOSITORY
+from support.waiting import processes_under, until
+from tpustack import targets
+from tpustack.core.errors import TpustackError
+
+# An ordinary multi-host script: it knows nothing of tpustack, and does not call jax.distributed.initialize().
+COUNTING = """
+    import jax
+
+    total = jax.pmap(lambda x: jax.lax.psum(x, "i"), axis_name="i")(jax.numpy.ones(jax.local_device_count()))
+    print("counted", jax.device_count(), jax.local_device_count(), int(total[0]))
+"""
+CRASHING = """
+    import os, sys, jax
+
+    jax.distributed.initialize()
+    add = jax.pmap(lambda x: jax.lax.psum(x, "i"), axis_name="i")
+    for step in range(10**6):
+        if step == 3 and os.environ["TPUSTACK_WORKER"] == "1":
+            {}
+        add(jax.numpy.ones(jax.local_device_count())).block_until_ready()
+"""
+
+
+@pytest.fixture(autouse=True)
+def jax_workload(project):
+    project.workload(framework="jax", python=None, run="python train.py")
+    project.configure(job={"wait": True})
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "counts"),
+    [("v5litepod-8", "8 8 8"), pytest.param("v4-32", "16 4 16", marks=pytest.mark.heavy), ("v3-32", "32 8 32")],
+)
+def test_an_unmodified_script_sees_the_real_slices_devices(project, engine, accelerator, counts):
+    project.configure(tpu={"accelerator": accelerator}, workload=None, target=None)
+    project.write("train.py", COUNTING)
+    assert f"counted {counts}" in project.tpustack("rehearse", "--workload", project.code)
+    until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_a_crash_in_a_collective_is_blamed_at_once(driver, project):
+    """JAX alone would wait minutes at exit for the peers, which wait for it."""
+    for crash, words in (("raise ValueError('bad batch')", "1.*ValueError: bad batch"), ("sys.exit(4)", "4")):
+        project.write("train.py", CRASHING.format(crash))
+        with pytest.raises(TpustackError, match=f"(?s)worker 1 exited with {words}"):
+            driver.start().result(timeout=200)
+        record = driver.records().job()
+        assert record.updated - record.started < 90
+
+
+def test_wrong_devices_or_versions_refuse_the_launch(driver, project, monkeypatch):
+    project.configure(tpu={"accelerator": "v4-8"})
+    project.workload(install=False, requirements=["jax==0.10.2"])
+    cloud = driver.connection
+    with monkeypatch.context() as patch:
+        # These workers should have chips. With `install: false`, no libtpu is installed for them.
+        patch.setattr(targets, "connect", lambda *_: replace(cloud, workers=replace(cloud.workers, has_chips=True)))
+        with pytest.raises(TpustackError, match="worker 0: platform: expected tpu, found cpu"):
+            driver.up()
+    project.configure(tpu={"accelerator": "v4-16"})
+    relabel = (
+        'f=$(echo "$VIRTUAL_ENV"/lib/*/site-packages/jaxlib-*/METADATA); sed -i "s/^Version: .*/Version: 0.9.0/" "$f"'
+    )
+    project.workload(setup=f"[ $TPUSTACK_WORKER = 0 ] || {{ {relabel}; }}")
+    with pytest.raises(TpustackError, match=r"worker \d: jaxlib: expected 0\.\d+\.\d, found 0\.\d+\.\d"):
+        driver.up()
+    project.write("alone.pth", "import os; os.environ['TPUSTACK_REHEARSAL_CLUSTER'] = '127.0.0.1,1,0,2'")
+    project.workload(setup='cp alone.pth "$VIRTUAL_ENV"/lib/*/site-packages/')
+    project.workload(requirements=["jax==0.10.2", "six"], python="3.11")
+    with pytest.raises(
+        TpustackError, match="workers 0-1: local devices: expected 4, found 2; devices: expected 8, found 2"
+    ):
+        driver.up()
+    assert driver.records().job() is None
+
+
+def final_loss(output):
+    ((loss, accuracy),) = set(re.findall(r"final loss ([\d.]+), test accuracy ([\d.]+)%", output))
+    assert float(accuracy) >= 95
+    return loss
+
+
+@pytest.mark.timeout(900)
+def test_digits_preempted_twice_under_watch_end_at_the_undisturbed_loss(stack, cloud):
+    shutil.copytree(REPOSITORY / "workloads/jax-digits", stack.code, dirs_exist_ok=True)
+    # The demo trains on the shipped version. 0.12 hangs unless all workers compile the same source paths.
+    newer = {"framework": "jax==0.12.1"} if (cloud.folder / "bin/python3.12").exists() else {}
+    stack.workload(**yaml.safe_load((stack.code / "workload.yaml").read_text()) | newer)
+    stack.configure(job={"wait": False, "name": "disturbed"})
+    stack.pulumi("up")
+    watch = stack.start("tpustack", "watch")
+    output = cloud.folder / "buckets/rehearsal-tpustack-dev/dev/disturbed"
+    for step in (50, 100):
+        until((output / str(step)).exists, f"the checkpoint of step {step}", limit=300)
+        cloud.control("preempt")
+    assert "(attempt 3) succeeded" in watch.finish()
+    disturbed = stack.tpustack("logs")
+    assert "2 workers form one cluster of 8 devices" in disturbed
+    assert "resumed from step 100" in disturbed
+    assert final_loss(disturbed) == final_loss(stack.tpustack("run", "--name", "undisturbed"))
