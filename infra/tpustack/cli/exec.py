@@ -18,9 +18,9 @@ def exec_(
 ) -> None:
     """Run a command once on every worker, in the job's environment. Fails if it fails on any."""
     from tpustack.cli.output import print_lines, terminal
-    from tpustack.cli.session import Session
     from tpustack.hooks.lines import LineMerger
     from tpustack.hooks.shell import execute, summary
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     limit, text = parse_duration("--timeout", timeout), shell_text(command)

@@ -26,6 +26,6 @@ def init(
     ] = None,
 ) -> None:
     """Start a project, or add a stack to one. Overwrites nothing, and calls nothing on Google Cloud."""
-    from tpustack.cli.init_project import Choices, initialise
+    from tpustack.project.init import Choices, initialise
 
     initialise(folder, stack, Choices(accelerator, zone, capacity, project, private, workload, from_gcloud))

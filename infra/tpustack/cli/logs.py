@@ -8,10 +8,10 @@ from tpustack.cli.options import StackOption, WorkerOption
 from tpustack.core.errors import SliceLostError, TpustackError
 
 if TYPE_CHECKING:
-    from tpustack.cli.session import Session
     from tpustack.hooks.lines import Sink
     from tpustack.hooks.pod import Pod
     from tpustack.hooks.worker import Worker
+    from tpustack.project.session import Session
     from tpustack.store.records import JobRecord
 
 
@@ -24,7 +24,7 @@ def logs(
 ) -> None:
     """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
     from tpustack.cli.output import print_lines
-    from tpustack.cli.session import Session
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     workspace, session = open_workspace(stack), None
@@ -35,8 +35,8 @@ def logs(
         absence = "The workers hold no such log."
     except SliceLostError as error:
         absence = str(error)
-    from tpustack.cli.archived import archived_workers, latest_attempt
     from tpustack.hooks.logs import replay
+    from tpustack.project.archived import archived_workers, latest_attempt
 
     records, job, latest = latest_attempt(workspace, session, name, absence)
     if not replay(records, job, attempt or latest, archived_workers(worker), print_lines):

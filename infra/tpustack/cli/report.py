@@ -9,13 +9,13 @@ from typing import Any
 from tpustack.capacity.billing import hourly_cost
 from tpustack.capacity.health import Health, find_owned
 from tpustack.cli.output import table
-from tpustack.cli.session import NotUpError, Session
 from tpustack.config.fields import format_duration
 from tpustack.core.errors import SliceLostError
 from tpustack.core.pod import worker_ranges
 from tpustack.hooks.pod import Pod
 from tpustack.hooks.verdict import consensus
 from tpustack.project.deployment import cached_deployment
+from tpustack.project.session import NotUpError, Session
 from tpustack.project.workspace import Workspace, way_up
 
 Json = dict[str, Any]

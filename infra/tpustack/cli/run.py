@@ -10,9 +10,9 @@ from tpustack.cli.options import StackOption, shell_text
 from tpustack.core.errors import TpustackError
 
 if TYPE_CHECKING:
-    from tpustack.cli.session import Session
     from tpustack.control.plan import Plan
     from tpustack.hooks.pod import Pod
+    from tpustack.project.session import Session
     from tpustack.project.workspace import Workspace
 
 
@@ -30,7 +30,7 @@ def run(
     """Send what changed, restart the job on all workers and follow it. Exits as the job did; Ctrl-C detaches."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from tpustack.cli.session import Session
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     workspace = open_workspace(stack)

@@ -13,7 +13,7 @@ from tpustack.core.errors import TpustackError
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from tpustack.cli.session import Session
+    from tpustack.project.session import Session
 
 _SHELL = "command='exec bash'; terminal={terminal}; {enter}; exec bash"
 
@@ -30,8 +30,8 @@ def ssh(
 ) -> None:
     """Open a shell on one worker, in the job's environment."""
     from tpustack.cli.output import terminal
-    from tpustack.cli.session import Session
     from tpustack.hooks.shell import ENTER
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     if context.args:

@@ -13,8 +13,8 @@ def stop(
 ) -> None:
     """Stop the job on all workers. The slice stays, and bills."""
     from tpustack.cli.output import terminal
-    from tpustack.cli.session import Session
     from tpustack.hooks import verdict
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     seconds = parse_duration("--grace", grace) or 0

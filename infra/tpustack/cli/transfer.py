@@ -36,9 +36,9 @@ def push(
 ) -> None:
     """Copy a file or folder into a folder on every worker."""
     from tpustack.cli.output import terminal
-    from tpustack.cli.session import Session
     from tpustack.core.pod import name_workers
     from tpustack.hooks import transfer
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     session = Session(open_workspace(stack))
@@ -58,9 +58,9 @@ def fetch(
 ) -> None:
     """Copy files from every worker that has them. Once the slice is gone, artifacts come from the bucket."""
     from tpustack.cli.output import terminal
-    from tpustack.cli.session import Session
     from tpustack.core.pod import name_workers
     from tpustack.hooks import transfer
+    from tpustack.project.session import Session
     from tpustack.project.workspace import open_workspace
 
     workspace, session, existed = open_workspace(stack), None, destination.exists()
@@ -73,8 +73,8 @@ def fetch(
     except SliceLostError as error:
         if path:
             raise
-        from tpustack.cli.archived import archived_workers, latest_attempt
-        from tpustack.hooks.archive import download_artifacts
+        from tpustack.project.archived import archived_workers, latest_attempt
+        from tpustack.store.archive import download_artifacts
 
         records, job, attempt = latest_attempt(workspace, session, None, str(error))
         found = download_artifacts(records, job, attempt, archived_workers(worker), destination)

@@ -16,14 +16,14 @@ import yaml
 from tpustack.cli.logs import exit_code, follow_to_end
 from tpustack.cli.output import print_lines, terminal
 from tpustack.cli.run import read_secrets
-from tpustack.cli.session import Session
-from tpustack.cli.watcher import Watcher
 from tpustack.config.stack_file import read_stack, stack_names, stack_path
 from tpustack.control.plan import Plan, make_plan, workload_folder
 from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.files import project_root
 from tpustack.project.binary import NoEngineError, find_pulumi, installed_pulumi
 from tpustack.project.scaffold import write_project
+from tpustack.project.session import Session
+from tpustack.project.watcher import Watcher
 from tpustack.project.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
 from tpustack.rehearsal.client import Rehearsal, is_held
 
@@ -131,7 +131,7 @@ class Twin:
         try:
             find_pulumi()
         except NoEngineError as error:
-            from tpustack.cli.engineless import train_without_engine
+            from tpustack.rehearsal.engineless import train_without_engine
 
             terminal.warn(f"{error}\nRehearsing through the hooks alone, without Pulumi or a bucket.")
             return train_without_engine(plan, cloud, _print_without_gloo)

@@ -3,11 +3,11 @@
 from itertools import zip_longest
 
 from tpustack.agent.wire import Json
-from tpustack.hooks import archive
 from tpustack.hooks.lines import LineMerger, Sink
 from tpustack.hooks.pod import Pod, WorkersError
 from tpustack.hooks.verdict import LIVE, consensus
 from tpustack.hooks.worker import Worker
+from tpustack.store import archive
 from tpustack.store.records import JobRecord, Records
 
 

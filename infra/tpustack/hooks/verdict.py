@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from tpustack.agent.wire import Json
 from tpustack.core.errors import SliceLostError
-from tpustack.hooks import archive
 from tpustack.hooks.pod import Pod, WorkersError
+from tpustack.store import archive
 from tpustack.store.records import JobRecord, Records
 
 LIVE = ("starting", "running")

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from tpustack.capacity.health import find_owned
 from tpustack.cli.output import terminal
-from tpustack.cli.session import NotUpError, Session
 from tpustack.config.stack import JobConfig
 from tpustack.control.watching import Decision, Sighting, decide
 from tpustack.core.errors import TpustackError
 from tpustack.gcp.errors import ApiError, Kind
 from tpustack.hooks import verdict
 from tpustack.hooks.snapshots import Snapshots
+from tpustack.project.session import NotUpError, Session
 from tpustack.project.workspace import Workspace
 from tpustack.store.records import JobRecord
 

@@ -3,10 +3,10 @@
 from tpustack import targets
 from tpustack.cli.options import parse_workers
 from tpustack.cli.output import terminal
-from tpustack.cli.session import Session
 from tpustack.config.stack_file import read_stack
 from tpustack.control.plan import make_plan
 from tpustack.core.errors import TpustackError
+from tpustack.project.session import Session
 from tpustack.project.workspace import Workspace
 from tpustack.store.records import OutputClaim, Records
 
