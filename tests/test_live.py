@@ -12,8 +12,8 @@ import signal
 import pytest
 
 from tpustack import targets
-from tpustack.config.names import OWNER_LABEL
 from tpustack.config.stack_file import read_stack
+from tpustack.core.labels import OWNER_LABEL
 from tpustack.gcp.storage import Bucket
 from tpustack.gcp.tpu import TpuApi
 from tpustack.project.workspace import Workspace

@@ -1,6 +1,7 @@
 """Entry point: pulumi-resource-tpustack, the provider plugin."""
 
 from tpustack import __version__, targets
+from tpustack.project.advice import advise_under_pulumi
 from tpustack.provider.claim import Claim
 from tpustack.provider.image import Image
 from tpustack.provider.job import Job
@@ -16,4 +17,4 @@ TYPES: dict[str, type[Lifecycle]] = {
 
 
 def main() -> None:
-    serve(TYPES, __version__, targets.connect)
+    serve(TYPES, __version__, targets.connect, advise=advise_under_pulumi)

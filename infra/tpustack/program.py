@@ -7,8 +7,6 @@ import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pulumi
@@ -25,15 +23,12 @@ from tpustack.components.tpu import Tpu
 from tpustack.components.training import Training
 from tpustack.config.document import Document
 from tpustack.config.stack import StackConfig
-from tpustack.config.stack_file import Stack, engine_secrets, stack_from_engine
+from tpustack.config.stack_file import stack_from_engine
 from tpustack.control.plan import Plan, make_plan
 from tpustack.core.errors import TpustackError
 from tpustack.core.files import project_root
 from tpustack.environment.image import find_engine
 from tpustack.environment.job import secret_values
-from tpustack.hooks.snapshots import RECOVERY_VARIABLE, Snapshots
-from tpustack.provider.lifecycle import Place
-from tpustack.store.records import Records
 
 _ALREADY_REPORTED = 32  # the exit status for which the language host adds no message of its own
 
@@ -52,14 +47,17 @@ class TpuStack(pulumi.ComponentResource):
         secrets: Mapping[str, str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        recovery = os.environ.get(RECOVERY_VARIABLE)
-        plan = _recovery_plan(recovery) if recovery else _plan(config)
+        if os.environ.get("TPUSTACK_RECOVER"):  # it expects its last launch, and would get the working tree
+            raise TpustackError(
+                "This update was started by the `watch` of an older tpustack. End that, and run `tpustack watch` again."
+            )
+        plan = _plan(config)
         plan = replace(plan, stack=replace(plan.stack, secrets=plan.stack.secrets | dict(secrets or {})))
         stack = plan.stack
         cloud = targets.connect(stack.config.target, stack.required_project(), stack.impersonate)
         if plan.job:
             secret_values(plan.job.secrets, stack.secrets)
-            if plan.job.build and not recovery:
+            if plan.job.build:
                 find_engine(cloud)
         super().__init__("tpustack:index:TpuStack", name, None, opts)
         for warning in plan.warnings():
@@ -74,7 +72,7 @@ class TpuStack(pulumi.ComponentResource):
         storage, registry = Storage(base, identity), Registry(base, identity)
         Network(base)
         slice_ = Tpu(base, identity).slice
-        training = Training(base, slice_, registry, "watch" if recovery else "up")
+        training = Training(base, slice_, registry)
         self.outputs: dict[str, Any] = {
             "tpu": {key: slice_.output(key) for key in ("name", "zone", "status")},
             "workers": slice_.output("pod").apply(_addresses),
@@ -104,26 +102,8 @@ def _plan(config: StackConfig | Mapping[str, Any] | None) -> Plan:
         }
     plan = make_plan(root, stack_from_engine(root, name, values))
     if plan.job and plan.tree and not pulumi.runtime.is_dry_run():
-        frozen.freeze(root / frozen.location(name, plan.job.code), partial(frozen.copy_of, plan.tree))
+        frozen.freeze(root / frozen.location(name, plan.job.code), plan.tree)
     return plan
-
-
-def _recovery_plan(where: str) -> Plan:
-    """For `watch`: the stack and job as they were last launched, whatever the working tree holds now."""
-    place = Place.model_validate_json(where)
-    assert place.bucket
-    cloud = targets.connect(place.target, place.project, place.impersonate)
-    snapshots = Snapshots(Records(cloud, place.bucket, place.stack, place.owner))
-    snapshot = snapshots.last()
-    if not snapshot:
-        raise TpustackError("The bucket holds no snapshot of a launch. Run `pulumi up`.")
-    document = Document("the last snapshot", snapshot.stack["config"])
-    stack = Stack(
-        place.stack, document.parse(StackConfig), document, snapshot.stack["gcp"], engine_secrets(_engine_values())
-    )
-    copy: Path = project_root() / frozen.location(place.stack, snapshot.job.code)
-    frozen.freeze(copy, partial(snapshots.restore_code, snapshot.job.code))
-    return Plan(stack, snapshot.job, frozen.thaw(copy))
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The one place that tells Google Cloud from the rehearsal."""
 
+import os
 from functools import cache
 
 from tpustack.gcp.context import Cloud
@@ -8,9 +9,13 @@ from tpustack.gcp.credentials import GoogleTokens
 
 @cache
 def connect(target: str, project: str, impersonate: str | None) -> Cloud:
-    """Calls nothing on Google. For a `local` target it starts the rehearsal cloud if that is not running."""
+    """Describe the target, calling nothing on Google. A `local` one is started if it is not running."""
     if target == "local":
         from tpustack.rehearsal.client import Rehearsal
 
         return Rehearsal.join().cloud(project)
-    return Cloud(project, GoogleTokens(impersonate))
+    import certifi
+
+    # The certificates that google-auth trusts too. Some Pythons for macOS have none of their own.
+    named = next(filter(None, map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"))), None)
+    return Cloud(project, GoogleTokens(impersonate), ca_file=named or certifi.where())

@@ -5,8 +5,8 @@ import pytest
 from support.waiting import until
 from tpustack import targets
 from tpustack.core.errors import TpustackError
+from tpustack.hooks import archive
 from tpustack.provider.job import Job
-from tpustack.store import archive
 
 NOTHING = ([], [])
 

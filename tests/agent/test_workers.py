@@ -15,7 +15,7 @@ from tpustack import targets
 from tpustack.agent import chips
 from tpustack.agent import logs as agent_logs
 from tpustack.core.errors import TpustackError
-from tpustack.store import archive
+from tpustack.hooks import archive
 
 AWKWARD = {
     "A": "two  spaces",

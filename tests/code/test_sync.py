@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from tpustack.hooks.context import JobContext
 
 from support.waiting import need
 from tpustack.code import tree
@@ -14,7 +15,6 @@ from tpustack.control.plan import make_plan
 from tpustack.core.errors import ConfigError, TpustackError
 from tpustack.core.files import user_cache
 from tpustack.hooks import sync
-from tpustack.hooks.context import JobContext
 
 
 def contents(folder):

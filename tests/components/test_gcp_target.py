@@ -13,8 +13,9 @@ from support.discovery import check_call
 from support.driver import over_the_wire, run_program
 from tpustack import targets
 from tpustack.capacity.spec import request_body
+from tpustack.core.durations import Timing
 from tpustack.core.errors import TpustackError
-from tpustack.gcp.context import GOOGLE_ENDPOINTS, Cloud, Timing
+from tpustack.gcp.context import GOOGLE_ENDPOINTS, Cloud
 from tpustack.gcp.credentials import GoogleTokens
 from tpustack.gcp.tpu import TpuApi
 from tpustack.provider.slice import SliceInputs

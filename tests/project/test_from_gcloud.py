@@ -3,14 +3,13 @@
 import pytest
 
 from support.gcloud import Gcloud
-from tpustack.capacity.spec import SliceSpec, request_body
+from tpustack.capacity.spec import Policy, SliceSpec, request_body
 from tpustack.config.stack_file import read_stack, stack_path
 from tpustack.core.errors import ConfigError
 from tpustack.gcp.tpu import TpuApi
 from tpustack.project.gcloud import translate
 from tpustack.project.shell_words import command_words
 from tpustack.project.stack_text import stack_text
-from tpustack.store.records import Policy
 
 VM = "gcloud compute tpus tpu-vm create mine --zone=us-central2-b --accelerator-type=v4-8 --version=tpu-ubuntu2204-base"
 QUEUED = "gcloud alpha compute tpus queued-resources create q --zone us-east5-a --accelerator-type v5p-8 --node-id mine"

@@ -4,16 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
+from tpustack.hooks.snapshots import Lock, Snapshot, StoredCode
 
+from tpustack.capacity.spec import Policy
 from tpustack.config.stack import StackConfig
 from tpustack.core.errors import TpustackError
 from tpustack.core.pod import PodInfo
-from tpustack.hooks.snapshots import Lock, Snapshot, StoredCode
 from tpustack.provider.job import JobState
 from tpustack.provider.setup import SetupState
 from tpustack.provider.slice import SliceState
 from tpustack.provider.sweep import SweepState
-from tpustack.store.records import JobRecord, OutputClaim, Policy, Release
+from tpustack.store.records import JobRecord, OutputClaim, Release
 
 STORED = json.loads((Path(__file__).parent / "stored/format-1.json").read_text())
 MODELS = {

@@ -153,7 +153,7 @@ class Driver(pulumi.runtime.Mocks):
     def _step(self, key, inputs, imported):
         kind, short = key[0], key[0].rpartition(":")[2]
         lifecycle, old = self._lifecycle(kind), self.state.get(key)
-        if short == "Bucket" and not old and (found := lifecycle.read(inputs["name"], {})):
+        if short == "Bucket" and not old and (found := lifecycle.read(inputs["name"], {}, {})):
             old = self.state[key] = Entry(kind, found, found)
         if short == "Bucket" and old:
             inputs["location"] = old.inputs["location"]
@@ -191,7 +191,7 @@ class Driver(pulumi.runtime.Mocks):
         self.said = Transcript()
         for key, entry in list(self.state.items()):
             lifecycle = self._lifecycle(entry.kind)
-            if outputs := lifecycle.read(lifecycle.identify(entry.outputs), entry.outputs):
+            if outputs := lifecycle.read(lifecycle.identify(entry.outputs), entry.outputs, entry.inputs):
                 entry.outputs, entry.unfinished = over_the_wire(outputs), False
             else:
                 del self.state[key]
@@ -216,7 +216,8 @@ class Driver(pulumi.runtime.Mocks):
 
     def open_to_commands(self):
         """As if a command had read the engine's state once."""
-        deployment = deployment_of([{"type": entry.kind, "outputs": entry.outputs} for entry in self.state.values()])
+        resources = [{"type": e.kind, "inputs": e.inputs, "outputs": e.outputs} for e in self.state.values()]
+        deployment = deployment_of(resources)
         cache_deployment(Workspace(self.project.root, "dev"), deployment)
         return deployment
 

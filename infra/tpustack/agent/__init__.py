@@ -1,1 +1,1 @@
-"""What runs on a worker. Standard library only, Python 3.8, relative imports, and quick to start."""
+"""What runs on a worker: one resident process, which on worker 0 also coordinates. Standard library, Python 3.8."""

@@ -1,32 +1,51 @@
-"""Packs this package for a worker, where it runs as `python3 -IS FOLDER COMMAND`."""
+"""Packs the agent for a worker, where it runs as `python3 -IS FOLDER COMMAND`."""
 
 from __future__ import annotations
 
+import gzip
 import hashlib
-import io
 import tarfile
 from functools import lru_cache
 from pathlib import Path
 
-_LAUNCHER = b"from tpustack_agent.main import main\n\nmain()\n"
+from tpustack import __version__
+
+CONFIG_MEMBER = "config.json"
+_LAUNCHER = b"from tpustack.agent.main import main\n\nmain()\n"
+_PACKAGES = ("agent", "store", "gcp", "core")
+_CLIENT_ONLY = "agent/bundle store/archive store/lease gcp/credentials gcp/network gcp/project core/files core/pod"
 
 
 def _files() -> dict[str, bytes]:
-    modules = sorted(Path(__file__).parent.glob("*.py"))
-    return {"__main__.py": _LAUNCHER, **{f"tpustack_agent/{path.name}": path.read_bytes() for path in modules}}
+    root = Path(__file__).parent.parent
+    files = {"__main__.py": _LAUNCHER, "tpustack/__init__.py": f"__version__ = {__version__!r}\n".encode()}
+    for package in _PACKAGES:
+        for path in sorted((root / package).glob("*.py")):
+            if f"{package}/{path.stem}" not in _CLIENT_ONLY.split():
+                files[f"tpustack/{package}/{path.name}"] = path.read_bytes()
+    return files
 
 
 @lru_cache(maxsize=None)
-def version() -> str:
+def build() -> str:
+    """Return the digest of the agent's code, which is also the name of its folder on a worker."""
     return hashlib.sha256(b"".join(_files().values())).hexdigest()[:16]
 
 
+def _members(files: dict[str, bytes]) -> bytes:
+    parts = []
+    for name, content in files.items():
+        member = tarfile.TarInfo(name)
+        member.size, member.mode = len(content), 0o600 if name == CONFIG_MEMBER else 0o644
+        parts += [member.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % tarfile.BLOCKSIZE)]
+    return b"".join(parts)
+
+
 @lru_cache(maxsize=None)
-def archive() -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
-        for name, content in _files().items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
+def _compressed_code() -> bytes:
+    return gzip.compress(_members(_files()), mtime=0)
+
+
+def archive(config: bytes) -> bytes:
+    """Return a .tar.gz of the agent and one config. The code is compressed once, whatever the number of workers."""
+    return _compressed_code() + gzip.compress(_members({CONFIG_MEMBER: config}) + bytes(2 * tarfile.BLOCKSIZE), mtime=0)

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import glob
 import json
+import logging
 import os
 import subprocess
 from contextlib import suppress
+from typing import Callable, List, Tuple
 
-from . import home, processes
-from .wire import Json, RefusedError
+from tpustack.agent import home, processes
+from tpustack.core.codec import decode
+from tpustack.core.errors import TpustackError
+from tpustack.core.protocol import ChipUsage
+
+log = logging.getLogger(__name__)
 
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 _USAGE = """
@@ -28,40 +35,46 @@ def _devices() -> list[str]:
     return found
 
 
-def _as_root(*command: str, text: bytes = b"") -> bytes | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(["sudo", "-n", *command], input=text, capture_output=True, check=True, timeout=30).stdout
-    return None
+def refuse_strangers(may_change_system: bool, ours: Callable[[], list[int] | None] = list) -> None:
+    """Refuse if a chip is held by a process that is not among `ours`. With None for those, we cannot tell."""
+    devices = _devices()
+    known = ours() if devices else None
+    if known is None:
+        return
+    # -B: bytecode that root wrote could not be removed later.
+    command = [home.AGENT[0], "-B", *home.AGENT[1:], "holders", *devices]
+    seen_by_root = home.as_root(*command) if may_change_system else None
+    holders = decode(List[Tuple[int, str]], json.loads(seen_by_root)) if seen_by_root else processes.holders(devices)
+    known += ours() or []  # the job may have started more meanwhile
+    strangers = ", ".join(f"{name} (pid {pid})" for pid, name in holders if pid not in known)
+    if strangers:
+        raise TpustackError(f"the chips are held by {strangers}, which tpustack did not start. End it and try again.")
 
 
 def free(may_change_system: bool) -> None:
-    """Call when no job of ours is running. Whoever still holds a chip is a stranger, and is left alive."""
+    """Make the chips ready, once no job of ours is running. Whoever still holds one is left alive."""
+    refuse_strangers(may_change_system)
     devices = _devices()
-    if devices:
-        seen_by_root = _as_root(*home.AGENT, "holders", *devices) if may_change_system else None
-        strangers = json.loads(seen_by_root) if seen_by_root else processes.holders(devices)
-        if strangers:
-            names = ", ".join(f"{name} (pid {pid})" for pid, name in strangers)
-            raise RefusedError(f"the chips are held by {names}, which tpustack did not start. End it and try again.")
     stale_lock = home.system_path("/tmp/libtpu_lockfile")
     try:
         home.remove(stale_lock)
     except PermissionError:
-        _as_root("rm", "-f", stale_lock)
+        home.as_root("rm", "-f", stale_lock)
     if may_change_system and not os.path.exists(home.system_path(f"/var/lib/systemd/linger/{os.environ.get('USER')}")):
         # Or systemd may empty /dev/shm, under the job's data loaders, when the last SSH session ends.
-        _as_root("loginctl", "enable-linger", str(os.getuid()))
+        home.as_root("loginctl", "enable-linger", str(os.getuid()))
     if may_change_system and any("/vfio/" in device for device in devices):
         # From v5e on, JAX starts and exits slowly without this. A reboot resets it.
-        _as_root("tee", _HUGE_PAGES, text=b"always")
+        home.as_root("tee", _HUGE_PAGES, text=b"always")
 
 
-def usage() -> list[Json]:
-    """Empty unless tpu-info is in the job's environment and answers."""
-    import glob
-
-    if glob.glob(home.path("venv/lib/*/site-packages/tpu_info")):
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            command = [home.path("venv/bin/python"), "-c", _USAGE]
-            return list(json.loads(subprocess.run(command, capture_output=True, check=True, timeout=10).stdout))
-    return []
+def usage() -> list[ChipUsage]:
+    """Return each chip's load; nothing unless tpu-info is in the job's environment and answers."""
+    if not glob.glob(glob.escape(home.HOME) + "/venv/lib/*/site-packages/tpu_info"):
+        return []
+    try:
+        done = subprocess.run([home.path("venv/bin/python"), "-c", _USAGE], capture_output=True, check=True, timeout=10)
+        return decode(List[ChipUsage], json.loads(done.stdout))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        log.info("tpu-info gave no figures (%s)", type(error).__name__)
+        return []

@@ -1,163 +1,185 @@
-"""Keeps a folder equal to a manifest, touching only files that it wrote itself.
-
-A manifest maps each path to [content hash, mode, size]; mode 0 is a symbolic link whose content is its target.
-A pack is a .tar.gz whose members are named by content hash.
-"""
+"""Keeps this worker's code folder equal to a manifest, touching only files that it wrote itself."""
 
 from __future__ import annotations
 
-import io
-import json
+import logging
 import os
 import shutil
+import threading
 from contextlib import suppress
-from typing import IO, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Dict, Iterator, List, Optional, Tuple
 
-from . import home
-from .server import Call
-from .wire import Json, RefusedError
+from tpustack.agent import home, packs
+from tpustack.agent.code_store import CodeStore
+from tpustack.agent.peers import Peers
+from tpustack.agent.server import Call
+from tpustack.core.codec import FORMAT, decode
+from tpustack.core.errors import TpustackError
+from tpustack.core.protocol import (
+    CODE_CHANGES,
+    READ_PACK,
+    AskChanges,
+    CodeChanges,
+    CodeName,
+    Empty,
+    Event,
+    Text,
+    WorkerConfig,
+)
+from tpustack.core.spec import FileEntry, Manifest
+from tpustack.store.records import Records
+
+_Stamp = Tuple[int, int, int]  # size, time and mode
+
+_FOLDER = home.path("code")
+_RECORD = home.path("code.json")
+_MOST_FILES_IN_MEMORY = 5000
+
+log = logging.getLogger(__name__)
 
 
-def _stamp(path: str) -> list[int] | None:
+@dataclass(frozen=True)
+class _StoredRecord:
+    """`code.json`, in formats 1 and 2. Each file has its manifest entry, and then its stamp once it is whole."""
+
+    digest: Optional[str] = None
+    files: Dict[str, List[object]] = field(default_factory=dict)
+    format: int = FORMAT
+
+
+@dataclass
+class _Held:
+    digest: str | None  # None while the folder holds a mixture
+    files: Manifest
+    stamps: dict[str, _Stamp]
+
+
+def _stamp(name: str) -> _Stamp | None:
     try:
-        stat = os.lstat(path)
+        facts = os.lstat(f"{_FOLDER}/{name}")
     except OSError:
         return None
-    return [stat.st_size, stat.st_mtime_ns, stat.st_mode]
+    return facts.st_size, facts.st_mtime_ns, facts.st_mode
 
 
-def summary() -> Json:
-    """Which manifest the code folder holds, and the files that were since changed on the worker."""
-    record = home.read_record(home.path("code.json"))
-    folder = home.path("code") + "/"
-    changed = [name for name, entry in record.get("files", {}).items() if _stamp(folder + name) != entry[3:]]
-    return {"digest": record.get("digest"), "changed": changed}
+class CodeFolder:
+    def __init__(self, config: WorkerConfig, peers: Peers, records: Records | None, store: CodeStore | None) -> None:
+        self._config = config
+        self._peers = peers
+        self._records = records
+        self._store = store  # on worker 0
+        self._lock = threading.Lock()
+        self._remembered: _Held | None = None
 
+    def _load(self) -> _Held:
+        if self._remembered:
+            return self._remembered
+        stored = home.read_record(_RECORD, _StoredRecord) or _StoredRecord()
+        files = decode(Dict[str, FileEntry], {name: entry[:3] for name, entry in stored.files.items()})
+        stamps = decode(Dict[str, _Stamp], {name: entry[3:] for name, entry in stored.files.items() if entry[3:]})
+        return _Held(stored.digest, files, stamps)
 
-def manifest(call: Call) -> Json:
-    return {name: entry[:3] for name, entry in home.read_record(home.path("code.json")).get("files", {}).items()}
+    def _save(self, held: _Held) -> None:
+        self._remembered = held if len(held.files) <= _MOST_FILES_IN_MEMORY else None
+        files: dict[str, list[object]] = {
+            name: [*entry, *held.stamps.get(name, ())] for name, entry in held.files.items()
+        }
+        home.write_record(_RECORD, _StoredRecord(held.digest, files))
 
+    def _changes(self, digest: str, held: _Held, damaged: list[str]) -> tuple[CodeChanges, Manifest, list[str]]:
+        """Ask the coordinator what to write and what to delete."""
+        changes = self._peers.call(0, CODE_CHANGES, AskChanges(digest, held.digest, damaged))
+        wanted, redo = changes.code.files, set(damaged)
+        if not changes.whole:
+            return changes, wanted, changes.deletes
+        writes = {name: entry for name, entry in wanted.items() if name in redo or held.files.get(name) != entry}
+        return changes, writes, [name for name in held.files if name not in wanted]
 
-def update(call: Call, digest: str, spare: int, delta: Json | None = None, stored: Json | None = None) -> None:
-    """Apply `delta` with the pack in the payload, or the `stored` manifest with its packs from the bucket."""
-    lock = home.take_lock("code", patience=120)
-    if lock is None:
-        raise RefusedError("another client is sending code. Try again.")
-    try:
-        record_path, folder = home.path("code.json"), home.path("code")
-        record = home.read_record(record_path)
-        files = record.get("files", {})
-        if stored:
-            writes, deletes, packs = _from_bucket(stored, files)
-        else:
-            assert delta
-            if record.get("digest") not in (delta["base"], digest, f"{delta['base']}-{digest}"):
-                raise RefusedError("another client changed the code meanwhile. Try again.")
-            writes, deletes, packs = delta["writes"], delta["deletes"], _from_payload(call)
-        home.require_space(spare + sum(entry[2] for entry in writes.values()))
-        try:
-            # If this is cut short, the folder holds a mixture that only this worker's record describes.
-            record["digest"] = f"{delta['base'] if delta else os.urandom(8).hex()}-{digest}"
-            for name in deletes:
-                _delete(folder, name)
-                files.pop(name, None)
-            files.update(writes)  # with no stamp, each counts as changed until it is whole
-            unpack(folder, writes, packs)
-            files.update({name: entry + _stamp(f"{folder}/{name}") for name, entry in writes.items()})
-            record["digest"] = digest
-        finally:
-            home.write_record(record_path, {"digest": record["digest"], "files": files})
-    finally:
-        os.close(lock)
+    def check(self, digest: str) -> None:
+        """Refuse code that would not fit, or that something is in the way of. Nothing is changed."""
+        with self._lock:
+            held = self._load()
+            _, writes, _ = self._changes(digest, held, [])
+            home.require_space(self._config.slice.spare_bytes + sum(entry[2] for entry in writes.values()))
+            for name in writes if os.path.isdir(_FOLDER) else []:
+                if name not in held.files and _is_obstructed(name, held.files):
+                    raise packs.in_the_way(name)
 
+    def sync(self, request: CodeName, call: Call) -> Empty:
+        with self._lock:
+            held = self._load()
+            damaged = [name for name in held.files if _stamp(name) != held.stamps.get(name, ())]
+            if held.digest == request.digest and not damaged:
+                return Empty()
+            changes, writes, deletes = self._changes(request.digest, held, damaged)
+            home.require_space(self._config.slice.spare_bytes + sum(entry[2] for entry in writes.values()))
+            held.digest = None
+            try:
+                self._apply(held, changes, writes, deletes)
+                held.digest = request.digest
+            finally:
+                self._save(held)
+        return Empty()
 
-def _from_payload(call: Call) -> Iterator[IO[bytes]]:
-    if call.payload_size:
-        with home.spool() as file:
-            file.writelines(call.payload())
-            yield file
+    def _apply(self, held: _Held, changes: CodeChanges, writes: Manifest, deletes: list[str]) -> None:
+        for name in deletes:
+            packs.delete(_FOLDER, name)
+            held.files.pop(name, None)
+        for name in [*deletes, *writes]:
+            held.stamps.pop(name, None)  # with no stamp, a file counts as damaged until it is whole
+        held.files.update(writes)
+        packs.unpack(_FOLDER, writes, self._fetch(changes, writes))
+        held.stamps.update({name: stamp for name in writes if (stamp := _stamp(name))})
 
+    def copy(self, digest: str, folder: str) -> None:
+        """Write a manifest into a scratch folder."""
+        shutil.rmtree(folder, ignore_errors=True)
+        changes, writes, _ = self._changes(digest, _Held(None, {}, {}), [])
+        packs.unpack(folder, writes, self._fetch(changes, writes))
 
-def _from_bucket(stored: Json, files: Json) -> tuple[Json, list[str], Iterator[IO[bytes]]]:
-    from .google import Google
-
-    google = Google(stored["site"])
-
-    def fetch(names: set[str]) -> Iterator[IO[bytes]]:
-        for name in sorted(names):
-            with home.spool() as file:
-                google.download(name, file)
-                file.seek(0)
+    def _fetch(self, changes: CodeChanges, writes: Manifest) -> Iterator[IO[bytes]]:
+        for name in sorted({changes.code.packs[entry[0]] for entry in writes.values()}):
+            if self._store:
+                with self._store.open_pack(name) as pack:
+                    yield pack
+                continue
+            with home.scratch_file() as file:
+                if not (changes.in_bucket and self._download(name, file)):
+                    self._read_from_coordinator(name, file)
                 yield file
 
-    (wanted,) = [json.load(file) for file in fetch({stored["manifest"]})]
-    changed = set(summary()["changed"])
-    writes = {name: e for name, e in wanted["files"].items() if name in changed or files.get(name, [])[:3] != e}
-    deletes = [name for name in files if name not in wanted["files"]]
-    return writes, deletes, fetch({wanted["packs"][entry[0]] for entry in writes.values()})
+    def _download(self, name: str, file: IO[bytes]) -> bool:
+        try:
+            return bool(self._records and self._records.bucket.download(name, file))
+        except TpustackError as error:
+            log.warning("%s is taken from worker 0 instead: %s", name, error)
+            return False
+
+    def _read_from_coordinator(self, name: str, file: IO[bytes]) -> None:
+        def keep(worker: int, event: Event, data: bytes) -> None:
+            file.seek(event.offset or 0)
+            file.write(data)
+
+        self._peers.call(0, READ_PACK, Text(name), keep)
 
 
-def _delete(folder: str, name: str) -> None:
-    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        os.unlink(f"{folder}/{name}")
-    with suppress(OSError):  # stops at the first folder that still holds something
-        while "/" in name:
-            name = os.path.dirname(name)
-            shutil.rmtree(f"{folder}/{name}/__pycache__", ignore_errors=True)
-            os.rmdir(f"{folder}/{name}")
-
-
-def unpack(folder: str, writes: Json, packs: Iterator[IO[bytes]]) -> None:
-    """Write each entry of a manifest from the packs."""
-    import tarfile
-
-    os.makedirs(folder, exist_ok=True)
-    by_content: dict[str, list[str]] = {}
-    for name, entry in writes.items():
-        if name.startswith("/") or ".." in name.split("/"):
-            raise RefusedError(f"{name} is outside the code folder.")
-        by_content.setdefault(entry[0], []).append(name)
-    for pack in packs:
-        pack.seek(0)
-        with tarfile.open(fileobj=pack, mode="r:gz") as tar:
-            for member in tar:
-                names, content = by_content.pop(member.name, []), tar.extractfile(member)
-                assert content
-                if len(names) > 1:  # going back in a compressed file would read it again from its start
-                    content = io.BytesIO(content.read())
-                for name in names:
-                    content.seek(0)
-                    try:
-                        _write(f"{folder}/{name}", writes[name][1], content)
-                    except (IsADirectoryError, NotADirectoryError, FileExistsError):
-                        raise RefusedError(
-                            f"{name} cannot be written: something that tpustack did not send is in its way. "
-                            "Move that with `tpustack exec`, and launch again."
-                        ) from None
-    if by_content:
-        raise RefusedError(f"the content of {next(iter(by_content.values()))[0]} did not arrive. Launch again.")
-
-
-def _write(path: str, mode: int, content: IO[bytes]) -> None:
-    parent = os.path.dirname(path)
-    os.makedirs(parent, exist_ok=True)
-    draft = f"{parent}/.tpustack-draft"
-    home.remove(draft)
-    if mode:
-        with open(draft, "wb") as file:
-            shutil.copyfileobj(content, file, 1 << 20)
-            os.fchmod(file.fileno(), mode)
-    else:
-        os.symlink(content.read(), draft)
-    try:
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
-    if path.endswith(".py"):
-        # Bytecode is trusted by size and whole seconds, which a quick edit can leave the same.
-        stem = os.path.basename(path)[:-2]
-        with suppress(OSError):
-            for cached in os.listdir(f"{parent}/__pycache__"):
-                if cached.startswith(stem):
-                    os.unlink(f"{parent}/__pycache__/{cached}")
+def _is_obstructed(name: str, ours: Manifest) -> bool:
+    """Whether a new file could not be written even after our own old files have been deleted."""
+    parent = os.path.dirname(name)
+    while parent:
+        if parent in ours:
+            return False
+        if os.path.lexists(f"{_FOLDER}/{parent}") and not os.path.isdir(f"{_FOLDER}/{parent}"):
+            return True
+        parent = os.path.dirname(parent)
+    path = f"{_FOLDER}/{name}"
+    if os.path.islink(path) or not os.path.isdir(path):
+        return False
+    inside = []
+    for folder, folders, files in os.walk(path):
+        with suppress(ValueError):
+            folders.remove("__pycache__")
+        links = [each for each in folders if os.path.islink(f"{folder}/{each}")]
+        inside += [os.path.relpath(f"{folder}/{each}", _FOLDER) for each in files + links]
+    return not inside or any(each not in ours for each in inside)

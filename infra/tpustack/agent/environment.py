@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import subprocess
 from shlex import join, quote
 
-from . import home
-from .wire import Json
+from tpustack.agent import home
+from tpustack.core.protocol import Environment, WorkerConfig
+
+log = logging.getLogger(__name__)
+
+_MEGASCALE_PORT = 8081
 
 # PID 1 of a container. It passes signals to every process, as the supervisor does outside one. A trap ends `wait`
 # early, so that is repeated. What the job wrote as root goes to the owner of $0, who has to upload and delete it.
@@ -47,37 +53,54 @@ _RUN = '. "$0" && exec "$BASH" -eo pipefail "$@"'
 DOCKER = home.path("docker")  # set-up writes it: docker, with sudo if that is needed
 
 
-def _root(environment: Json) -> str:
-    return home.path("source" if environment.get("has_source") else "code")
+def _root(environment: Environment, code: str) -> str:
+    return home.path("source") if environment.has_source else code
 
 
-def workdir(environment: Json) -> str:
-    return os.path.join(_root(environment), environment.get("workdir") or "")
+def workdir(environment: Environment, code: str = home.path("code")) -> str:
+    return os.path.join(_root(environment, code), environment.workdir or "")
 
 
-def script(environment: Json) -> str:
-    """Bash that sets the variables and enters the working folder."""
-    root = _root(environment)
-    ours = {"TPUSTACK_CODE": home.path("code")}
-    if environment.get("has_source"):
-        ours["TPUSTACK_SOURCE"] = root
-    lines = [f"export {name}={quote(value)}" for name, value in {**ours, **environment["variables"]}.items()]
-    lines += [f"export {name}={quote(value)}" for name, value in environment["secrets"].items()]
-    lines += [f"unset {name}" for name in environment["unset"]]
-    if not environment.get("container"):
+def _variables(config: WorkerConfig, environment: Environment, code: str) -> dict[str, str]:
+    """The user's variables win over defaults, but not over ours."""
+    slices, own_slice = len(config.slice.node_ids), config.slice.slices[config.index]
+    defaults = dict(environment.defaults)
+    if slices > 1:
+        defaults.update(
+            MEGASCALE_COORDINATOR_ADDRESS=config.slice.addresses[0],
+            MEGASCALE_NUM_SLICES=str(slices),
+            MEGASCALE_SLICE_ID=str(own_slice),
+            MEGASCALE_PORT=str(_MEGASCALE_PORT),
+        )
+    ours = {
+        "TPUSTACK_CODE": code,
+        "TPUSTACK_WORKER": str(config.index),
+        "TPUSTACK_WORKERS": str(len(config.slice.addresses)),
+        "TPUSTACK_SLICE": str(own_slice),
+        "TPUSTACK_SLICES": str(slices),
+    }
+    if environment.has_source:
+        ours["TPUSTACK_SOURCE"] = _root(environment, code)
+    return {**defaults, **environment.variables, **ours, **environment.secrets}
+
+
+def _script(config: WorkerConfig, environment: Environment, code: str) -> str:
+    """Return bash that sets the variables and enters the working folder."""
+    lines = [f"export {name}={quote(value)}" for name, value in _variables(config, environment, code).items()]
+    lines += [f"unset {name}" for name in environment.unset]
+    if not environment.image:
         venv = quote(home.path("venv"))
         lines.append(f'export VIRTUAL_ENV={venv} PATH={venv}/bin:"$PATH"')
         lines.append(
             f'[ ! -d {venv}/shared ] || export LD_LIBRARY_PATH={venv}/shared"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
         )
-    os.makedirs(root, exist_ok=True)
-    return "\n".join([*lines, f"cd {quote(workdir(environment))}", ""])
+    return "\n".join([*lines, f"cd {quote(workdir(environment, code))}", ""])
 
 
-def _docker_run(container: Json, *options: str) -> list[str]:
-    mounts = [f"--volume={path}:{path}" for path in (home.HOME, *container["mounts"])]
+def _docker_run(image: str, mounts: list[str], *options: str) -> list[str]:
+    volumes = [f"--volume={path}:{path}" for path in (home.HOME, *mounts)]
     access = ["--privileged", "--net=host", "--shm-size=16G", "--user=0:0"]
-    return [DOCKER, "run", "--rm", *access, *mounts, *options, "--entrypoint=bash", container["image"]]
+    return [DOCKER, "run", "--rm", *access, *volumes, *options, "--entrypoint=bash", image]
 
 
 def _init() -> list[str]:
@@ -85,34 +108,41 @@ def _init() -> list[str]:
     return ["-c", _CONTAINER_INIT, home.HOME, f"{owner.st_uid}:{owner.st_gid}"]
 
 
-def prepare(folder: str, environment: Json, command: str, container_name: str) -> list[str]:
+def prepare(
+    config: WorkerConfig,
+    folder: str,
+    environment: Environment,
+    command: str,
+    container_name: str,
+    code: str = home.path("code"),
+) -> list[str]:
     """Write the scripts into `folder`, and return the command line. It holds no variable and no secret."""
-    home.write_file(f"{folder}/env.sh", script(environment))
+    os.makedirs(_root(environment, code), exist_ok=True)
+    home.write_file(f"{folder}/env.sh", _script(config, environment, code))
     home.write_file(f"{folder}/run.sh", command + "\n")
     run = ["bash", "-c", _RUN, f"{folder}/env.sh", f"{folder}/run.sh"]
-    if environment.get("container"):
-        return [*_docker_run(environment["container"], f"--name={container_name}"), *_init(), *run]
+    if environment.image:
+        return [*_docker_run(environment.image, environment.mounts, f"--name={container_name}"), *_init(), *run]
     return run
 
 
-def write_entrance(folder: str, environment: Json, container_name: str) -> None:
-    """`exec` and `ssh` source this file with $command set, and $terminal if they have one."""
-    if not environment.get("container"):
+def write_entrance(folder: str, environment: Environment, container_name: str) -> None:
+    """Write the file that `exec` and `ssh` source, with $command set, and $terminal if they have one."""
+    if not environment.image:
         home.write_file(home.path("enter"), f". {quote(folder)}/env.sh\n")
         return
-    *run, entrypoint, image = _docker_run(environment["container"], "-i")
+    *run, entrypoint, image = _docker_run(environment.image, environment.mounts, "-i")
     words = {"docker": [DOCKER], "job": [container_name], "run": run, "image": [entrypoint, image], "init": _init()}
     words["folder"] = [folder]
     home.write_file(home.path("enter"), _ENTER_CONTAINER.format(**{key: join(each) for key, each in words.items()}))
 
 
 def docker(*arguments: str) -> None:
-    """For stopping a container, which may well be gone already."""
-    import subprocess
-    from contextlib import suppress
-
-    with suppress(OSError, subprocess.SubprocessError):
+    """Run a command that stops a container. Its exit code is ignored, since the container may well be gone."""
+    try:
         subprocess.run([DOCKER, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("docker %s failed: %s", arguments[0], error)
 
 
 def remove_container(name: str) -> None:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
-import json
+import logging
 import os
+import subprocess
 import sys
-import time
+import tempfile
+import threading
 from contextlib import suppress
-from typing import IO
+from typing import IO, TypeVar
 
-from .wire import Json, RefusedError
+from tpustack.core.codec import dumps, load_record
+from tpustack.core.errors import NewerFormatError, TpustackError
 
-FORMAT = 1
+T = TypeVar("T")
+
 HOME = os.path.expanduser("~/.tpustack")
-AGENT = [sys.executable, "-IS", os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
+CODE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+AGENT = [sys.executable, "-IS", CODE_FOLDER]
+_BLOCK_BYTES = 4096
+
+log = logging.getLogger(__name__)
 
 
 def path(*parts: str) -> str:
@@ -22,32 +31,58 @@ def path(*parts: str) -> str:
 
 
 def system_path(name: str) -> str:
-    """A path such as /dev/accel0, under another root if the worker shares its machine."""
+    """Return a path such as /dev/accel0, under another root if the worker shares its machine."""
     return os.environ.get("TPUSTACK_SYSTEM_ROOT", "") + name
 
 
-def write_file(name: str, text: str) -> None:
-    """In one step and owner-only, so that a failed write leaves the old content."""
+def write_file(name: str, content: str | bytes) -> None:
+    """Replace a file in one step, owner-only, so that a failed write leaves the old content."""
     os.makedirs(os.path.dirname(name), exist_ok=True)
-    draft = f"{name}.{os.getpid()}.draft"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(text.encode("utf-8", "surrogateescape"))
-    os.replace(draft, name)
-
-
-def write_record(name: str, record: Json) -> None:
-    write_file(name, json.dumps({**record, "format": FORMAT}))
-
-
-def read_record(name: str) -> Json:
+    draft = f"{name}.{os.getpid()}.{threading.get_ident()}.draft"
     try:
-        with open(name) as file:
-            record: Json = json.load(file)
-    except (FileNotFoundError, ValueError):
-        return {}
-    if record.get("format", FORMAT) > FORMAT:
-        raise RefusedError(f"{name} was written by a newer tpustack. Upgrade tpustack.")
-    return record
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content)
+        os.replace(draft, name)
+    except OSError:
+        remove(draft)
+        raise
+
+
+def write_record(name: str, record: object) -> None:
+    """Store a record with room to grow. On a full disk it is then overwritten in the blocks that it has."""
+    content = dumps(record)
+    try:
+        write_file(name, content.ljust((len(content) // _BLOCK_BYTES + 2) * _BLOCK_BYTES))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not os.path.exists(name):
+            raise
+        size = os.path.getsize(name)
+        if len(content) > size:
+            raise
+        with open(name, "r+b", buffering=0) as file:
+            file.write(content.ljust(size))
+
+
+def save_record(name: str, record: object) -> None:
+    """Store a record that is also held in memory, so that a failure to write it stops nothing."""
+    try:
+        write_record(name, record)
+    except OSError as error:
+        log.warning("%s could not be written: %s", name, error)
+
+
+def read_record(name: str, kind: type[T]) -> T | None:
+    """Return the record, or None if it is missing or damaged."""
+    try:
+        with open(name, "rb") as file:
+            return load_record(kind, file.read(), name)
+    except FileNotFoundError:
+        return None
+    except NewerFormatError:
+        raise
+    except TpustackError as error:
+        log.warning("%s", error)
+        return None
 
 
 def remove(name: str) -> None:
@@ -55,35 +90,39 @@ def remove(name: str) -> None:
         os.unlink(name)
 
 
-def spool() -> IO[bytes]:
-    """A nameless scratch file. tempfile would do, but is slow to import."""
-    name = path(f"spool.{os.getpid()}")
-    file = open(name, "w+b")  # noqa: SIM115
-    os.unlink(name)
-    return file
+def scratch_file() -> IO[bytes]:
+    """Open a nameless file on the boot disk."""
+    return tempfile.TemporaryFile(dir=HOME)
 
 
-def take_lock(name: str, patience: float = 0, mode: int = fcntl.LOCK_EX) -> int | None:
-    """A descriptor that holds the lock until it is closed, or its process dies."""
-    os.makedirs(HOME, mode=0o700, exist_ok=True)
-    descriptor = os.open(path(f"{name}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            return descriptor
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                os.close(descriptor)
-                return None
-            time.sleep(0.01)
+def lock_file(name: str, wait: bool, mode: int = fcntl.LOCK_EX) -> int | None:
+    """Return a descriptor that holds the lock until it is closed, or its process dies; None if the lock is taken."""
+    descriptor = os.open(name, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
 
 
-def is_locked(name: str, patience: float = 0) -> bool:
-    descriptor = take_lock(name, patience, fcntl.LOCK_SH)
+def is_unlocked(name: str, wait: bool = False) -> bool:
+    """Whether the process that held a lock has let go of it. With `wait`, returns when it has."""
+    if not os.path.exists(name):
+        return True
+    descriptor = lock_file(name, wait, fcntl.LOCK_SH)
     if descriptor is not None:
         os.close(descriptor)
-    return descriptor is None
+    return descriptor is not None
+
+
+def as_root(*command: str, text: bytes = b"") -> bytes | None:
+    """Run a command with sudo. Returns its output, or None if it failed."""
+    try:
+        return subprocess.run(["sudo", "-n", *command], input=text, capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("sudo %s failed: %s", command[0], getattr(error, "stderr", None) or error)
+        return None
 
 
 def free_bytes() -> int:
@@ -93,7 +132,7 @@ def free_bytes() -> int:
 
 def require_space(needed: int) -> None:
     if free_bytes() < needed:
-        raise RefusedError(
+        raise TpustackError(
             f"the disk is nearly full: {free_bytes() >> 20} MiB are free and {needed >> 20} MiB are needed. "
             "Delete files with `tpustack exec`, or set tpu.boot_disk.size_gb."
         )

@@ -1,13 +1,13 @@
-"""A job's output on disk: segments named by their first offset, of which only the newest are kept."""
+"""Output on disk: segments named by their first offset, of which only the newest are kept."""
 
 from __future__ import annotations
 
 import os
-import threading
 from contextlib import suppress
 
 SEGMENT_BYTES = 16 << 20
 SEGMENTS_KEPT = 8
+ROOM_FOR_A_MARK = 32 << 10
 # os.makedirs and open() take gs://bucket for a relative path, with no error.
 _STRAY_OUTPUT = (
     b"tpustack: the working folder has a folder named `gs:`, so something took a gs:// URL for a path. Those files are "
@@ -35,48 +35,31 @@ class Masker:
 
 
 class Log:
+    """Reads a log, which another process may be writing."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._file: int | None = None
-        self._room = 0
-        self.written = 0
-        self.rotated = threading.Event()
 
-    def _segments(self) -> list[int]:
+    def segments(self) -> list[int]:
         with suppress(FileNotFoundError):
             return sorted(int(name[4:]) for name in os.listdir(self._folder) if name.startswith("log."))
         return []
 
-    def append(self, data: bytes) -> None:
-        with suppress(OSError):  # a full disk loses output; it must not block the job
-            while data:
-                if self._file is None or self._room <= 0:
-                    self._rotate()
-                assert self._file is not None
-                count = os.write(self._file, data)
-                self.written += count
-                self._room -= count
-                data = data[count:]
-
-    def _rotate(self) -> None:
-        for start in self._segments()[: 1 - SEGMENTS_KEPT]:
-            os.unlink(f"{self._folder}/log.{start}")
-        file = os.open(f"{self._folder}/log.{self.written}", os.O_WRONLY | os.O_CREAT, 0o600)
-        if self._file is not None:
-            os.close(self._file)
-            self.rotated.set()
-        self._file, self._room = file, SEGMENT_BYTES
-
     def size(self) -> int:
         with suppress(IndexError, FileNotFoundError):
-            start = self._segments()[-1]
+            start = self.segments()[-1]
             return start + os.path.getsize(f"{self._folder}/log.{start}")
         return 0
 
+    def last_written(self) -> float | None:
+        with suppress(IndexError, FileNotFoundError):
+            return os.path.getmtime(f"{self._folder}/log.{self.segments()[-1]}")
+        return None
+
     def read(self, offset: int, limit: int) -> tuple[int, bytes]:
-        """Bytes from `offset`, or from the oldest that are kept, and where they start."""
+        """Return bytes from `offset`, or from the oldest that are kept, and where they start."""
         while True:
-            segments = self._segments()
+            segments = self.segments()
             if not segments:
                 return offset, b""
             offset = max(offset, segments[0])
@@ -91,7 +74,74 @@ class Log:
         return data.decode(errors="replace")
 
 
-def keep_output(descriptor: int, log: Log, secrets: list[str], workdir: str) -> None:
+class LogWriter:
+    """Appends to a log. A full disk loses output rather than block the writer, and a line then marks the gap."""
+
+    def __init__(self, folder: str, segment_bytes: int = SEGMENT_BYTES, segments_kept: int = SEGMENTS_KEPT) -> None:
+        self._folder = folder
+        self._segment_bytes = segment_bytes
+        self._segments_kept = segments_kept
+        self._written = Log(folder).size()
+        self._file: int | None = None
+        self._room = 0
+        self._lost = 0
+        self._ends_line = True
+
+    def append(self, data: bytes) -> None:
+        if self._lost and not self._mark_gap():
+            self._lost += len(data)
+            self._touch()
+        else:
+            self._lost = len(data) - self._write(data)
+
+    def _touch(self) -> None:
+        """The log's time tells a stall, and a job whose output is lost has not stalled."""
+        if self._file is not None:
+            os.utime(self._file)
+
+    def _mark_gap(self) -> bool:
+        start = b"" if self._ends_line else b"\n"
+        mark = start + b"(%d bytes of output were lost: the disk was full)\n" % self._lost
+        # With less room the mark would fit, and then a little output, over and over.
+        return _has_room(self._folder) and self._write(mark) == len(mark)
+
+    def _write(self, data: bytes) -> int:
+        """Return how many bytes reached the disk."""
+        done = 0
+        with suppress(OSError):  # the caller counts what is lost
+            while done < len(data):
+                if self._file is None or self._room <= 0:
+                    self._file = self._rotate()
+                count = os.write(self._file, data[done:])
+                done += count
+                self._written += count
+                self._room -= count
+                self._ends_line = data[done - 1 : done] == b"\n"
+        return done
+
+    def _rotate(self) -> int:
+        os.makedirs(self._folder, exist_ok=True)
+        segments = Log(self._folder).segments()
+        start = self._written
+        if self._file is None and segments and self._written - segments[-1] < self._segment_bytes:
+            start = segments[-1]  # go on where an earlier process stopped
+        else:
+            for old in segments[: 1 - self._segments_kept]:
+                os.unlink(f"{self._folder}/log.{old}")
+        file = os.open(f"{self._folder}/log.{start}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        if self._file is not None:
+            os.close(self._file)
+        self._room = self._segment_bytes - (self._written - start)
+        return file
+
+
+def _has_room(folder: str) -> bool:
+    disk = os.statvfs(folder)
+    free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+    return free * disk.f_frsize >= ROOM_FOR_A_MARK
+
+
+def keep_output(descriptor: int, log: LogWriter, secrets: list[str], workdir: str) -> None:
     """Copy a job's output to its log until it ends. A warning of ours goes between two of its lines."""
     masker, last, warned, ended = Masker(secrets), b"\n", False, False
     while not ended:
@@ -101,5 +151,5 @@ def keep_output(descriptor: int, log: Log, secrets: list[str], workdir: str) -> 
         log.append(data)
         last = data[-1:] or last
         if not warned and (ended or last == b"\n") and os.path.isdir(f"{workdir}/gs:"):
-            log.append(b"\n" * (last != b"\n") + _STRAY_OUTPUT)
+            log.append(_STRAY_OUTPUT if last == b"\n" else b"\n" + _STRAY_OUTPUT)
             warned = True

@@ -5,28 +5,40 @@ from __future__ import annotations
 import json
 import sys
 
+from tpustack.core.errors import TpustackError
+
 
 def main() -> None:
-    command, *arguments = sys.argv[1:]
+    try:
+        _run(*sys.argv[1:])
+    except TpustackError as error:
+        sys.exit(str(error))
+
+
+def _run(command: str, *arguments: str) -> None:
     if command == "serve":
-        from .server import serve
+        from tpustack.agent.daemon import serve
 
         serve()
+    elif command == "install":
+        from tpustack.agent.install import install
+
+        install(arguments[0])
+    elif command == "uninstall":
+        from tpustack.agent.install import uninstall
+
+        uninstall()
     elif command == "timer":
-        from .release import run_timer
+        from tpustack.agent.backstop import run_boot_timer
 
-        run_timer(json.load(sys.stdin))
-    elif command == "teardown":
-        from .release import run_teardown
-
-        run_teardown(json.load(sys.stdin))
+        run_boot_timer()
     elif command == "token":
-        from .google import fresh_token
+        from tpustack.gcp.metadata import MetadataTokens
 
-        print(fresh_token()[0])
+        print(MetadataTokens().token())
     elif command == "holders":
-        from .processes import holders
+        from tpustack.agent.processes import holders
 
-        print(json.dumps(holders(arguments)))
+        print(json.dumps(holders(list(arguments))))
     else:
         sys.exit(f"unknown command {command}")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import resource
 import signal
 import time
 from contextlib import suppress
@@ -10,16 +12,15 @@ from typing import Callable, Iterator
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)  # loaded now, since that is not safe after a fork
 
 
 def _prctl(option: int, value: int) -> None:
-    import ctypes
-
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    _LIBC.prctl(option, value, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    """Double forks and new sessions then stay among our descendants."""
+    """Become the parent of orphans, so that double forks and new sessions stay among our descendants."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
@@ -52,8 +53,21 @@ def descendants(*roots: int) -> list[int]:
     return [pid for pid in found if pid not in dead]
 
 
+def family(root: int) -> list[int]:
+    """Return one process's descendants. Where the kernel lists children, this is far cheaper than `descendants`."""
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        return descendants(root)
+    found = [root]
+    for pid in found:
+        with suppress(OSError):  # it has just ended
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
+                    found.extend(map(int, file.read().split()))
+    return found[1:]
+
+
 def marked(variable: str, *values: str) -> list[int]:
-    """Processes that inherited a mark of ours: descendants whose parent is gone."""
+    """Return the processes that inherited a mark of ours, which finds descendants whose parent is gone."""
     marks = {os.fsencode(f"{variable}={value}") for value in values}
     return [pid for pid, environment in _each_process("environ") if marks.intersection(environment.split(b"\0"))]
 
@@ -65,7 +79,7 @@ def send(pids: list[int], number: int) -> None:
 
 
 def end_all(find: Callable[[], list[int]], grace: float) -> None:
-    """TERM, then KILL for whatever is left after `grace` seconds."""
+    """Send TERM, then KILL to whatever is left after `grace` seconds."""
     pids = find()
     send(pids, signal.SIGTERM)
     start, pause = time.monotonic(), 0.005
@@ -78,9 +92,7 @@ def end_all(find: Callable[[], list[int]], grace: float) -> None:
 
 
 def dump_stacks(pids: list[int]) -> None:
-    """Python's fault handler prints every thread's stack on SIGABRT, and the process then ends."""
-    import resource
-
+    """Make Python processes print their stacks: the fault handler prints them on SIGABRT, and the process ends."""
     for pid in pids:
         with suppress(OSError), open(f"/proc/{pid}/status") as file:
             caught = next(int(line.split()[1], 16) for line in file if line.startswith("SigCgt"))
@@ -91,7 +103,7 @@ def dump_stacks(pids: list[int]) -> None:
 
 
 def holders(devices: list[str]) -> list[tuple[int, str]]:
-    """The id and name of each process that has one of the devices open."""
+    """Return the id and name of each process that has one of the devices open."""
     found = []
     for pid, name in _each_process("comm"):
         with suppress(OSError):

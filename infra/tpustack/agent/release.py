@@ -1,144 +1,187 @@
-"""Lets a slice delete itself, at its time limit or when its job ends, with no client attached."""
+"""Lets a slice delete itself, at its time limit or when its job has ended, with no client attached."""
 
 from __future__ import annotations
 
-import calendar
-import subprocess
+import logging
 import time
-from contextlib import suppress
+from functools import partial
 from typing import Callable, NoReturn
-from urllib.error import HTTPError
 
-from . import home, jobs
-from .google import Google, metadata
-from .server import Call
-from .wire import Json, RefusedError, encode
+from tpustack.agent.cloud import records_of
+from tpustack.agent.coordinator import STOP_GRACE, Coordinator, Idle
+from tpustack.agent.peers import Peers
+from tpustack.core.durations import Timing
+from tpustack.core.errors import TpustackError
+from tpustack.core.policy import teardown_reason
+from tpustack.core.progress import Progress
+from tpustack.core.protocol import (
+    AWAIT_UPLOADS,
+    SHIP_AGENT_LOG,
+    AskUploads,
+    CheckAccess,
+    CloudAccess,
+    Empty,
+    SliceConfig,
+)
+from tpustack.core.records import Ending, Release, Status
+from tpustack.core.threads import spawn
+from tpustack.gcp.errors import ApiError, Kind
+from tpustack.gcp.tpu import TpuApi
 
-_TIMERS_PER_NODE = 2  # one would do, unless its worker is the one that died
-_UPLOAD_PATIENCE = 120
+TTL_REASON = "job.ttl ran out"
+
+log = logging.getLogger(__name__)
 
 
-def detach(command: str, site: Json) -> None:
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen(
-        [*home.AGENT, command], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    )
-    assert process.stdin
-    with process.stdin:
-        process.stdin.write(encode(site))
+class OwnSlice:
+    """The slice that this worker is part of."""
+
+    def __init__(self, access: CloudAccess, timing: Timing) -> None:
+        self.records = records_of(access, timing)
+        self._access = access
+        self._timing = timing
+        self._api = TpuApi(self.records.cloud)
+        self._started = time.time()
+        self._granted: float | None = None
+        self.node_id: str | None = None
+
+    def read_node(self) -> None:
+        node = self._api.node(self._access.zone, self._access.node)
+        if node:
+            self._granted, self.node_id = node.created, node.id
+
+    def age(self) -> float:
+        """Return the seconds since the grant. A reboot, or a limit that was added later, must not restart the clock."""
+        if self._granted is None:
+            try:
+                self.read_node()
+            except TpustackError as error:
+                log.warning("the slice's age is unknown, so it is counted from this process's start: %s", error)
+        return time.time() - (self._granted or self._started)
+
+    def probe_deletion(self) -> None:
+        self.read_node()
+        try:
+            # There is no such request, so the answer is 404 if we may delete and 403 if not.
+            self._api.delete_request(self._access.zone, f"{self._access.request}-probe")
+        except ApiError as error:
+            if error.kind is not Kind.NOT_FOUND:
+                raise
+
+    def release(self, record: Release, wind_down: Callable[[], object]) -> NoReturn:
+        """Record the release, end what runs, and delete the slice. The bill stops even if the first two fail."""
+        log.info("releasing the slice: %s", record.reason)
+        deadline = time.monotonic() + self._timing.upload
+        while not self._try("the release could not be recorded", lambda: self.records.save_release(record)):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(self._timing.poll)
+        self._try("the job could not be ended in order", wind_down)
+        while True:  # until the machine goes away under us
+            request = self._access.request or ""
+            self._try("the slice could not be deleted", partial(self._api.delete_request, self._access.zone, request))
+            time.sleep(self._timing.poll * 6)
+
+    def _try(self, failure: str, action: Callable[[], object]) -> bool:
+        try:
+            action()
+        except TpustackError as error:
+            log.warning("%s: %s", failure, error)
+            return False
+        return True
 
 
-def start_timer(call: Call, site: Json) -> None:
-    """The timer from the startup script runs as root and cannot stop our job gently. This one can."""
-    if not home.is_locked("timer"):
-        detach("timer", site)
-
-
-def check_access(call: Call, site: Json, releases: bool, patience: float) -> None:
+def check_access(config: SliceConfig, request: CheckAccess, progress: Progress) -> Empty:
     """Prove, as the workers' account, what the job will rely on when nobody is watching."""
-    google = Google(site)
-    checks: dict[str, Callable[[], object]] = {
-        f"write to gs://{site['bucket']}. Grant it roles/storage.objectAdmin there": lambda: google.write("probe", {})
-    }
-    if releases:
-        need = "delete the slice, which job.teardown and job.ttl need. Grant it tpu.nodes.delete and tpu.nodes.get"
-        checks[need] = lambda: _probe_deletion(google)
-    deadline = time.monotonic() + patience
+    if not config.cloud:
+        return Empty()
+    own = OwnSlice(config.cloud, config.timing)
+    probe = own.records.layout.of_owner("probe.json")
+    write = f"write to gs://{config.cloud.bucket}. Grant it roles/storage.objectAdmin there"
+    checks: dict[str, Callable[[], None]] = {write: lambda: own.records.write(probe, Empty())}
+    if request.releases:
+        delete = "delete the slice, which job.teardown and job.ttl need. Grant it tpu.nodes.delete and tpu.nodes.get"
+        checks[delete] = own.probe_deletion
+    deadline = time.monotonic() + config.timing.settle
     for what, check in checks.items():
         while True:
             try:
                 check()
                 break
-            except OSError as error:
-                if time.monotonic() > deadline or call.client_gone.is_set():
-                    raise RefusedError(f"the workers' service account cannot {what} ({error}).") from None
-                call.emit({"line": "waiting for the new grants to spread"})
-                time.sleep(site["poll"])
+            except ApiError as error:
+                if time.monotonic() > deadline:
+                    raise TpustackError(f'The workers\' service account cannot {what} ("{error.words}").') from None
+            progress.status("waiting for the new grants to spread")
+            progress.sleep(config.timing.poll)
+    return Empty()
 
 
-def _probe_deletion(google: Google) -> None:
-    google.tpu("GET", google.site["node"])
-    try:
-        google.tpu("DELETE", google.site["request"] + "-probe")  # no such request: 404 if we may delete, 403 if not
-    except HTTPError as error:
-        if error.code != 404:
-            raise
+class SelfRelease:
+    """Enforces job.ttl and job.teardown on worker 0."""
 
+    def __init__(self, config: SliceConfig, coordinator: Coordinator, peers: Peers) -> None:
+        self._config = config
+        self._timing = config.timing
+        self._coordinator = coordinator
+        self._peers = peers
+        self._idle_since = time.time()
 
-def run_timer(site: Json) -> None:
-    """Enforces job.ttl, and job.teardown when no supervisor is left to: after a reboot, or a set-up that failed."""
-    granted = idle_since = time.time()
-    if home.take_lock("timer", patience=1) is None:
-        return
-    with suppress(OSError):
-        if int(metadata("instance/attributes/agent-worker-number")) >= _TIMERS_PER_NODE:
-            return
-    google = Google(site)
-    policy = {"ttl": site.get("ttl"), "digest": site.get("digest")}
-    node: Json = {}
-    last_seen = None
-    while True:
-        seen = None
-        with suppress(OSError, ValueError):
-            policy = google.read("policy") or policy
-        with suppress(OSError, ValueError):
-            if policy["ttl"] or policy.get("teardown", "never") != "never":
-                node = node or google.tpu("GET", site["node"])
-                # A reboot, or a limit that was added later, must not restart the clock.
-                granted = calendar.timegm(time.strptime(node["createTime"][:19], "%Y-%m-%dT%H:%M:%S"))
-                seen = _idle_state(google.read("job"), node["id"], policy.get("teardown"))
-        if seen is None or seen != last_seen:
-            idle_since, last_seen = time.time(), seen
-        left = granted + policy["ttl"] - time.time() if policy["ttl"] else float("inf")
-        if left <= 0:
-            _release(site, "job.ttl ran out", policy.get("digest"))
-        if time.time() - idle_since > site["idle_limit"]:
-            _release(site, "job.teardown, after a long time with no job running", policy.get("digest"))
-        time.sleep(min(left, site["poll"] * 6))
+    def start(self) -> None:
+        cloud = self._config.cloud
+        if cloud and cloud.request:
+            spawn(lambda: self._watch(OwnSlice(cloud, self._timing)))
 
+    def _watch(self, own: OwnSlice) -> None:
+        while True:
+            desired, pause = self._coordinator.desired(), self._timing.heartbeat
+            if not (desired and desired.limits.releases_slice):
+                self._idle_since = time.time()
+            else:
+                pause = self._timing.poll
+                if desired.limits.ttl is not None:
+                    pause = min(pause, desired.limits.ttl - own.age())
+                if pause <= 0:
+                    self._coordinator.freeze(f"The slice is deleting itself: {TTL_REASON}.")
+                    self._release(own, TTL_REASON)
+                if reason := self._teardown_reason():
+                    self._release(own, reason)
+            time.sleep(pause)
 
-def _idle_state(record: Json, node_id: str, teardown: str | None) -> str | None:
-    """None if the slice is to be kept. Otherwise a value that keeps changing for as long as a job is alive."""
-    ours = record if node_id in record.get("nodes", []) else {}
-    return str(ours.get("updated")) if _tears_down(teardown, ours.get("status")) else None
+    def _teardown_reason(self) -> str | None:
+        idle, now = self._coordinator.idle(), time.time()
+        if not idle:
+            self._idle_since = now
+            return None
+        ended = idle.attempt.ending.time if idle.attempt and idle.attempt.ending else 0
+        too_long = now - max(self._idle_since, idle.wanted_at, ended) > self._timing.idle_limit
+        reason = teardown_reason(idle.desired, idle.attempt, idle.action, too_long)
+        if not reason or not (too_long or self._may_follow_the_job(idle, ended)):
+            return None
+        self._coordinator.refresh()
+        return reason if self._coordinator.freeze_if(idle, f"The slice is deleting itself: {reason}.") else None
 
+    def _may_follow_the_job(self, idle: Idle, ended: float) -> bool:
+        """Whether the slice may go now because its job has ended. Otherwise only the idle limit frees it."""
+        since = time.time() - ended
+        # The short pause lets an attached client read the verdict, or submit the job that it has just staged.
+        if idle.wanted_at > ended or since < self._timing.poll * 2:
+            return False
+        return since > self._timing.upload_hold or self._is_all_stored(wait=0)
 
-def _tears_down(teardown: str | None, status: str | None) -> bool:
-    return status == "succeeded" if teardown == "on-success" else teardown == "always" and status != "stopped"
+    def _is_all_stored(self, wait: float) -> bool:
+        uploads = self._peers.each("", AWAIT_UPLOADS, AskUploads(wait=wait)).results
+        return not any(each.count for each in uploads.values()) and self._coordinator.publisher.flush(wait)
 
+    def _release(self, own: OwnSlice, reason: str) -> NoReturn:
+        overview = self._coordinator.overview()
+        declared = overview.desired.declared if overview.desired else None
+        digest = overview.attempt.job.digest if overview.attempt else declared
 
-def run_teardown(site: Json) -> None:
-    ended, record, google = time.time(), site["record"], Google(site, patience=3600)
-    policy = google.read("policy")
-    if not _tears_down(policy.get("teardown"), record["status"]):
-        return
-    retry_left = record["status"] != "failed" or record["failures"] < policy["retries"]
-    # The short pause lets an attached client read the verdict first.
-    time.sleep(site["retry_grace"] if retry_left and record["status"] != "succeeded" else site["poll"] * 2)
-    policy = google.read("policy")
-    wanted_again = jobs.last_called_for() > ended or jobs.current().get("launch") != record["launch"]
-    if _tears_down(policy.get("teardown"), record["status"]) and not wanted_again:
-        _release(site, f"job.teardown, after the job ended as {record['status']}", policy["digest"])
+        def wind_down() -> None:
+            # On a thread, since a worker that does not answer must not keep the slice alive.
+            spawn(lambda: self._coordinator.hold(Ending(Status.STOPPED, reason), STOP_GRACE)).join(self._timing.upload)
+            if not self._is_all_stored(wait=self._timing.upload / 4):
+                log.error("the slice goes with files that are not in the bucket")
+            self._peers.each("", SHIP_AGENT_LOG, Empty())
 
-
-def _release(site: Json, reason: str, declared: str | None) -> NoReturn:
-    """Each step is tried whatever became of the one before: the bill must stop even if the bucket is out of reach."""
-    google = Google(site, patience=_UPLOAD_PATIENCE)
-    job: Json = {}
-    with suppress(OSError, ValueError):
-        record = google.read("job")
-        job = record if google.tpu("GET", site["node"])["id"] in record.get("nodes", []) else {}
-    with suppress(OSError):
-        digests = {"digest": job.get("digest", declared), "declared": declared}
-        google.write("release", {"format": home.FORMAT, "reason": reason, **digests})
-    with suppress(OSError, RefusedError):
-        jobs.halt("stopped", reason, grace=10)
-    with suppress(OSError, ValueError):
-        deadline = time.monotonic() + _UPLOAD_PATIENCE
-        while job.get("status") == "running" and time.time() - job["updated"] < 60 and time.monotonic() < deadline:
-            time.sleep(1)
-            job = google.read("job")
-    while True:  # until the machine goes away under us
-        with suppress(OSError):
-            google.tpu("DELETE", site["request"] + "?force=true")
-        time.sleep(site["poll"] * 6)
+        own.release(Release(reason, digest, declared), wind_down)

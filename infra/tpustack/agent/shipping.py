@@ -1,90 +1,166 @@
-"""Copies a running job's log, status and artifacts to the bucket as they appear."""
+"""Copies an attempt's log and artifacts to the bucket as they appear, and goes on after it has ended."""
 
 from __future__ import annotations
 
-import json
+import logging
 import os
+import queue
 import stat
 import threading
 import time
-from contextlib import suppress
-from typing import Callable
+from functools import partial
+from typing import Callable, Tuple
 
-from .google import Google
-from .logs import Log
-from .wire import Json
+from tpustack.agent import home
+from tpustack.agent.logs import SEGMENT_BYTES
+from tpustack.agent.run import Run
+from tpustack.core.errors import TpustackError
+from tpustack.core.protocol import Uploads
+from tpustack.core.threads import spawn
+from tpustack.store.records import Records
+
+_Stamp = Tuple[int, int]  # a file's size and time
 
 _INTERVAL = 2
 # An object is rewritten until it has this much, so that a slow log is few objects and a rewrite is cheap.
 _SEALED_BYTES = 64 << 10
 _LARGEST_BYTES = 4 << 20
-_LAST_PATIENCE = 300
 # A file that never stops changing is copied this often, and a large one less often.
 _BUSY_INTERVAL = 10
 _BUSY_BYTES_PER_SECOND = 1 << 20
+_UPLOADERS = 8
+_CALL_RETRY = 2  # enough for the limit on writes to one object. A longer fault is left to the next pass
+_NAMES_REPORTED = 5
+_LOG = "the end of the log"
+
+log = logging.getLogger(__name__)
 
 
 class Shipper:
-    def __init__(self, site: Json, prefix: str, log: Log, artifacts: str) -> None:
-        self._google = Google(site, patience=10)
-        self._prefix = prefix
-        self._log = log
-        self._artifacts = artifacts
+    def __init__(self, records: Records, run: Run, worker: int) -> None:
+        attempt = run.record.attempt
+        self.attempt_id = attempt.id
+        self.done = threading.Event()
+        self.error = ""
+        self.failing_since: float | None = None
+        self._timing = records.cloud.timing
+        self._bucket = records.retrying_for(_CALL_RETRY).bucket
+        self._prefix = f"{records.layout.attempt(attempt.job.name, attempt.number)}/worker-{worker}"
+        self._run = run
+        self._artifacts = f"{run.folder}/artifacts"
         self._start = self._shipped = 0
-        self._copied: dict[str, tuple[int, int]] = {}
+        self._copied: dict[str, _Stamp] = {}
         self._waiting_since: dict[str, float] = {}
-        self._final: Json = {}
-        self._due = (log.rotated, threading.Event())
+        spawn(self._ship)
+
+    def _ship(self) -> None:
         # Apart, so that a large artifact does not hold back the log.
-        self._threads = [
-            threading.Thread(target=self._repeat, args=pair, daemon=True)
-            for pair in zip((self._ship_log, self._ship_artifacts), self._due)
-        ]
-        for thread in self._threads:
-            thread.start()
+        artifacts = spawn(lambda: self._repeat(self._ship_artifacts, lambda: self._run.over.wait(_INTERVAL)))
+        self._repeat(self._ship_log, self._await_more_log)
+        artifacts.join()
+        if self.unsaved():
+            log.error("gave up uploading %d files of attempt %s: %s", len(self.unsaved()), self.attempt_id, self.error)
+        else:
+            home.save_record(f"{self._run.folder}/shipped", {})
+        self.done.set()
 
-    def finish(self, status: Json, patience: float) -> None:
-        self._google = Google(self._google.site, min(patience, _LAST_PATIENCE))  # there is no later pass
-        self._final = status
-        for due in self._due:
-            due.set()
-        deadline = time.monotonic() + patience
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+    def _repeat(self, ship: Callable[[bool], bool], pause: Callable[[], object]) -> None:
+        """Make passes while the job runs, and then until one leaves nothing behind or the time for that is over."""
+        while not self._run.over.is_set():
+            pause()
+            if not self._run.over.is_set():
+                ship(False)
+        deadline, backoff = time.monotonic() + self._timing.upload_hold, 0.5
+        while not ship(True) and time.monotonic() < deadline:
+            time.sleep(backoff)
+            backoff = min(backoff * 2, self._timing.heartbeat)
 
-    def _repeat(self, ship: Callable[[bool], None], due: threading.Event) -> None:
-        """`due` cuts the pause short: a flood of output would otherwise rotate away before it is shipped."""
-        last = False
-        while not last:
-            due.wait(_INTERVAL)
-            due.clear()
-            last = bool(self._final)
-            with suppress(OSError):
-                ship(last)
+    def _await_more_log(self) -> None:
+        """A flood cuts the pause short, or it would rotate away before it is shipped."""
+        deadline = time.monotonic() + _INTERVAL
+        while not self._run.over.wait(0.25) and time.monotonic() < deadline:
+            if self._run.log.size() - self._shipped >= SEGMENT_BYTES:
+                return
 
-    def _ship_log(self, last: bool) -> None:
-        size = self._log.size()  # once: what is printed during an upload waits for the next pass
+    def _try(self, name: str, upload: Callable[[], None]) -> bool:
+        try:
+            upload()
+        except (TpustackError, OSError) as error:
+            words = getattr(error, "words", None) or str(error)
+            if words != self.error:
+                log.warning("%s could not be uploaded, and will be tried again: %s", name, words)
+            self.error, self.failing_since = words, self.failing_since or time.monotonic()
+            return False
+        self.failing_since = None
+        return True
+
+    def _ship_log(self, last: bool) -> bool:
+        size = self._run.log.size()  # once: what is printed during an upload waits for the next pass
         while self._shipped < size:
-            start, data = self._log.read(self._start, _LARGEST_BYTES)
-            self._google.upload(f"{self._prefix}/log.{start:015}", data)
+            start, data = self._run.log.read(self._start, _LARGEST_BYTES)
+            if not self._try(_LOG, partial(self._bucket.write, f"{self._prefix}/log.{start:015}", data)):
+                return False
             self._shipped = start + len(data)
             sealed = len(data) >= _SEALED_BYTES or self._shipped < size  # or a segment has ended
             self._start = self._shipped if sealed else start
-        if last:
-            self._google.upload(f"{self._prefix}/status.json", json.dumps(self._final).encode())
+        return True
 
-    def _ship_artifacts(self, last: bool) -> None:
+    def _changed_artifacts(self) -> dict[str, os.stat_result]:
+        changed = {}
         for folder, _, names in os.walk(self._artifacts):
             for path in (os.path.join(folder, name) for name in names):
-                with suppress(FileNotFoundError, PermissionError):
+                try:
                     facts = os.stat(path)
-                    stamp = (facts.st_size, facts.st_mtime_ns)
-                    if not stat.S_ISREG(facts.st_mode) or self._copied.get(path) == stamp:
-                        continue
-                    waited = time.time() - self._waiting_since.setdefault(path, time.time())
-                    overdue = waited > _BUSY_INTERVAL + facts.st_size / _BUSY_BYTES_PER_SECOND
-                    if last or overdue or time.time() - facts.st_mtime > _INTERVAL:
-                        with open(path, "rb") as file:
-                            self._google.upload(f"{self._prefix}/artifacts{path[len(self._artifacts) :]}", file)
-                        self._copied[path] = stamp
-                        del self._waiting_since[path]
+                except OSError:  # deleted since the folder was listed, or a link to nothing
+                    continue
+                if stat.S_ISREG(facts.st_mode) and self._copied.get(path) != (facts.st_size, facts.st_mtime_ns):
+                    changed[path] = facts
+        return changed
+
+    def _is_due(self, path: str, facts: os.stat_result) -> bool:
+        waited = time.time() - self._waiting_since.setdefault(path, time.time())
+        overdue = waited > _BUSY_INTERVAL + facts.st_size / _BUSY_BYTES_PER_SECOND
+        return overdue or time.time() - facts.st_mtime > _INTERVAL
+
+    def _ship_artifacts(self, last: bool) -> bool:
+        """Upload several files at a time. One that fails holds back no other."""
+        due: queue.SimpleQueue[tuple[str, os.stat_result]] = queue.SimpleQueue()
+        for path, facts in self._changed_artifacts().items():
+            if last or self._is_due(path, facts):
+                due.put((path, facts))
+        failed: list[str] = []
+
+        def upload_until_empty() -> None:
+            while True:
+                try:
+                    path, facts = due.get_nowait()
+                except queue.Empty:
+                    return
+                if not self._try(self._name(path), partial(self._upload, path, facts)):
+                    failed.append(path)
+
+        for thread in [spawn(upload_until_empty) for _ in range(min(_UPLOADERS, due.qsize()))]:
+            thread.join()
+        return not failed
+
+    def _name(self, path: str) -> str:
+        return path[len(self._artifacts) + 1 :]
+
+    def _upload(self, path: str, facts: os.stat_result) -> None:
+        with open(path, "rb") as file:
+            self._bucket.write(f"{self._prefix}/artifacts/{self._name(path)}", file)
+        self._copied[path] = (facts.st_size, facts.st_mtime_ns)
+        self._waiting_since.pop(path, None)
+
+    def unsaved(self) -> list[str]:
+        """Name what the bucket lacks."""
+        names = sorted(map(self._name, self._changed_artifacts()))
+        return [*names, _LOG] if self._shipped < self._run.log.size() else names
+
+
+def describe_uploads(shippers: list[Shipper]) -> Uploads:
+    behind = {shipper: names for shipper in shippers if (names := shipper.unsaved())}
+    names = [name for each in behind.values() for name in each]
+    failing = [shipper for shipper in behind if shipper.failing_since is not None]
+    stalled = max((time.monotonic() - (shipper.failing_since or time.monotonic()) for shipper in failing), default=0.0)
+    return Uploads(len(names), names[:_NAMES_REPORTED], failing[0].error if failing else "", stalled)

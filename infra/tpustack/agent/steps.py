@@ -1,97 +1,177 @@
-"""Runs set-up steps in order, and records the digest of each one that succeeds."""
+"""Runs set-up steps on this worker, and records the digest of each one that succeeds."""
 
 from __future__ import annotations
 
+import logging
 import os
+import shutil
 import signal
 import subprocess
+import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import List, Optional
 
-from . import environment as scripts
-from . import home, processes
-from .logs import Masker
-from .server import Call
-from .wire import Json, RefusedError
+from tpustack.agent import environment, home, processes
+from tpustack.agent.code import CodeFolder
+from tpustack.agent.logs import Masker
+from tpustack.agent.server import Call
+from tpustack.core.codec import FORMAT
+from tpustack.core.errors import TpustackError
+from tpustack.core.protocol import RunStep, Text, WorkerConfig
 
 _TAIL_BYTES = 6000
+_MARK = "TPUSTACK_STEP"
+_RECORD = home.path("setup.json")
+_IN_PROGRESS = home.path("steps/running.json")
+
+log = logging.getLogger(__name__)
 
 
-def run(call: Call, step: Json, environment: Json, position: int | None, limit: float, spare: int) -> str:
-    """Run a step unless it is done. With no `position` it is not recorded. Returns what it wrote to $RESULT."""
-    lock = home.take_lock("setup", patience=limit)
-    if lock is None:
-        raise RefusedError("another set-up is still running. Try again when it has ended.")
-    try:
-        record_path = home.path("setup.json")
-        record = {"done": [], **home.read_record(record_path)}
-        if position is not None and record["done"][position : position + 1] == [step["digest"]]:
+@dataclass(frozen=True)
+class SetupRecord:
+    done: List[str] = field(default_factory=list)  # the digests of the steps that have succeeded, in order
+    key: Optional[str] = None  # of the lock
+    lock: Optional[str] = None
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class _Running:
+    mark: str
+    interruptible: bool
+
+
+def setup_record() -> SetupRecord:
+    return replace(home.read_record(_RECORD, SetupRecord) or SetupRecord(), format=FORMAT)
+
+
+class Steps:
+    def __init__(self, config: WorkerConfig, code: CodeFolder) -> None:
+        self._config = config
+        self._code = code
+        self._lock = threading.Lock()
+
+    def run(self, request: RunStep, call: Call) -> Text:
+        """Run a step unless it is done. Returns what it wrote to $RESULT."""
+        while not self._lock.acquire(timeout=0.2):  # a step that was abandoned may still be ending
+            call.sleep(0)
+        try:
+            _end_abandoned_step(request.timeout, call)
+            return Text(self._run_and_record(request, call))
+        finally:
+            self._lock.release()
+
+    def _run_and_record(self, request: RunStep, call: Call) -> str:
+        step, position, record = request.step, request.position, setup_record()
+        if position is None:
+            return self._run_unrecorded(request, call)
+        if record.done[position : position + 1] == [step.digest]:
             return ""
-        home.require_space(spare)
-        if position is not None:
-            record["done"] = record["done"][:position]  # later steps were built on the old result
-            home.write_record(record_path, record)
-        result = _execute(call, step, environment, limit)
-        if position is not None:
-            home.write_record(record_path, {**record, **step["memo"], "done": [*record["done"], step["digest"]]})
+        home.require_space(self._config.slice.spare_bytes)
+        record = replace(record, done=record.done[:position])  # later steps were built on the old result
+        home.write_record(_RECORD, record)
+        result = self._execute(request, call, home.path("code"))
+        key, lock = step.memo.get("key", record.key), step.memo.get("lock", record.lock)
+        home.write_record(_RECORD, SetupRecord([*record.done, step.digest], key, lock))
         return result
-    finally:
-        os.close(lock)
+
+    def _run_unrecorded(self, request: RunStep, call: Call) -> str:
+        if not request.trial_code:
+            return self._execute(request, call, home.path("code"))
+        scratch = home.path("trial")
+        try:
+            self._code.copy(request.trial_code, scratch)
+            return self._execute(request, call, scratch)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _execute(self, request: RunStep, call: Call, code: str) -> str:
+        step, secrets = request.step, request.environment.secrets
+        folder, mark = home.path("steps", step.name), os.urandom(6).hex()
+        for name, text in {**step.files, "result": ""}.items():
+            home.write_file(f"{folder}/{name}", text)
+        places = {"STEP": folder, "RESULT": f"{folder}/result", "TPUSTACK_HOME": home.HOME}
+        places.update(TPUSTACK_PYTHON=home.AGENT[0], TPUSTACK_AGENT=home.CODE_FOLDER)
+        places.update(TPUSTACK_POLL=str(self._config.slice.timing.poll))
+        whole = replace(request.environment, variables={**request.environment.variables, **places})
+        container = f"tpustack-step-{mark}"
+        command = environment.prepare(self._config, folder, whole, step.script, container, code) + step.arguments
+        home.write_record(_IN_PROGRESS, _Running(mark, step.interruptible))
+        log.info("running the step %s", step.name)
+        process = _start(command, f"{folder}/log", mark)
+        try:
+            exit_code = _wait(call, process, f"{folder}/log", list(secrets.values()), request)
+        finally:
+            if process.poll() is None and step.interruptible:
+                if whole.image:
+                    environment.remove_container(container)
+                processes.send([*processes.descendants(process.pid), process.pid], signal.SIGKILL)
+                process.wait()
+            if process.poll() is not None:
+                home.remove(_IN_PROGRESS)
+            home.remove(f"{folder}/env.sh")
+        if exit_code != 0:
+            how = f"did not end within {request.timeout:.0f} s" if exit_code is None else f"exited with {exit_code}"
+            raise TpustackError(f"the step `{step.name}` {how}:\n{_tail(f'{folder}/log', list(secrets.values()))}")
+        with open(f"{folder}/result", encoding="utf-8") as file:
+            return _without_secrets(file.read(), secrets)
 
 
-def _execute(call: Call, step: Json, environment: Json, limit: float) -> str:
-    folder = home.path("steps", step["name"])
-    for name, text in {**step["files"], "result": ""}.items():
-        home.write_file(f"{folder}/{name}", text)
-    places = {"STEP": folder, "RESULT": f"{folder}/result", "TPUSTACK_HOME": home.HOME}
-    places.update(TPUSTACK_PYTHON=home.AGENT[0], TPUSTACK_AGENT=home.AGENT[2])
-    environment = {**environment, "variables": {**environment["variables"], **places}}
-    container = f"tpustack-step-{os.urandom(6).hex()}"
-    command = scripts.prepare(folder, environment, step["script"], container) + step["arguments"]
-    secrets = list(environment["secrets"].values())
+def _end_abandoned_step(timeout: float, call: Call) -> None:
+    """Deal with a step whose agent died under it: kill it, or wait for it if that would damage the system."""
+    running = home.read_record(_IN_PROGRESS, _Running)
+    if not running:
+        return
+    if running.interruptible:
+        processes.end_all(lambda: processes.marked(_MARK, running.mark), grace=0)
+    else:
+        for _ in call.polls(1, timeout):
+            if not processes.marked(_MARK, running.mark):
+                break
+            call.status("waiting for an earlier set-up step to end")
+    home.remove(_IN_PROGRESS)
+
+
+def _start(command: list[str], log_file: str, mark: str) -> subprocess.Popen[bytes]:
     # A file, not a pipe: a daemon that the step leaves behind must not hold us up.
-    home.remove(f"{folder}/log")
-    with open(f"{folder}/log", "ab") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
-    try:
-        code = _wait(call, process, f"{folder}/log", secrets, limit, step["interruptible"])
-    finally:
-        if process.poll() is None and step["interruptible"]:
-            if environment.get("container"):
-                scripts.remove_container(container)
-            processes.send([*processes.descendants(process.pid), process.pid], signal.SIGKILL)
-            process.wait()
-        home.remove(f"{folder}/env.sh")
-    if code != 0:
-        how = f"did not end within {limit:.0f} s" if code is None else f"exited with {code}"
-        raise RefusedError(f"the step `{step['name']}` {how}:\n{_tail(f'{folder}/log', secrets)}")
-    with open(f"{folder}/result", encoding="utf-8") as file:
-        result = file.read()
-    for name, value in environment["secrets"].items():
-        if value and "://" in result:  # a lock may have a secret expanded into a URL
-            result = "\n".join(
-                line.replace(value, f"${{{name}}}") if "://" in line else line for line in result.split("\n")
-            )
-    return result
+    home.remove(log_file)
+    with open(log_file, "ab") as output:
+        variables = {**os.environ, _MARK: mark}
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables, start_new_session=True
+        )
 
 
 def _wait(
-    call: Call, process: subprocess.Popen[bytes], log: str, secrets: list[str], limit: float, interruptible: bool
+    call: Call, process: subprocess.Popen[bytes], log_file: str, secrets: list[str], request: RunStep
 ) -> int | None:
-    deadline, said = time.monotonic() + limit, ""
-    while time.monotonic() < deadline and not (interruptible and call.client_gone.is_set()):
+    """Return the step's exit code, or None if its time ran out. Meanwhile, report its last line."""
+    deadline, said = time.monotonic() + request.timeout, ""
+    while time.monotonic() < deadline:
         with suppress(subprocess.TimeoutExpired):
             return process.wait(1)
-        line = _tail(log, secrets).rpartition("\n")[2][:200]
+        if request.step.interruptible:
+            call.sleep(0)
+        line = _tail(log_file, secrets).rpartition("\n")[2][:200]
         if line != said:
-            call.emit({"line": line})
+            call.status(line)
             said = line
     return None
 
 
-def _tail(log: str, secrets: list[str]) -> str:
+def _without_secrets(lock: str, secrets: dict[str, str]) -> str:
+    """Put back the name of each secret that the resolver expanded into a URL."""
+    lines = lock.split("\n")
+    for name, value in secrets.items():
+        lines = [line.replace(value, f"${{{name}}}") if value and "://" in line else line for line in lines]
+    return "\n".join(lines)
+
+
+def _tail(log_file: str, secrets: list[str]) -> str:
     margin = max((len(secret.encode()) for secret in secrets), default=0)  # the cut may fall inside a secret
-    with open(log, "rb") as file:
+    with open(log_file, "rb") as file:
         start = max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES - margin)
         file.seek(start)
         text = Masker(secrets).feed(file.read(), final=True)[margin if start else 0 :]

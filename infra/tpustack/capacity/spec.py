@@ -5,26 +5,28 @@ import json
 from typing import Any
 
 from tpustack.agent import bundle
+from tpustack.capacity.backend import Order
+from tpustack.capacity.cloud_tpu import TIMER_MARK, USER_SCRIPT_MARK
 from tpustack.config import names
 from tpustack.config.catalog import region_of
 from tpustack.config.stack import NetworkConfig
+from tpustack.config.stored import Stored
 from tpustack.config.tpu import MAX_FLEX_START, TpuConfig
-from tpustack.core.files import digest_of
+from tpustack.core import labels
+from tpustack.core.codec import dumps
+from tpustack.core.digests import digest_of
+from tpustack.core.protocol import TimerConfig
+from tpustack.core.records import Limits, Teardown
 from tpustack.gcp.context import Cloud
 from tpustack.gcp.http import Json
-from tpustack.gcp.network import network_path, subnetwork_path
-from tpustack.store.records import Policy, Records, Stored
 
-TIMER_MARK = "# tpustack: time limit"
-USER_SCRIPT_MARK = "# tpustack: startup script"
 _PREAMBLE = """#!/bin/bash
 folder="${TPUSTACK_SYSTEM_ROOT:-}/run/tpustack"
 mkdir -p "$folder/agent" && cd "$folder" || exit
 """
 _TIMER = f"""{TIMER_MARK}
 base64 -d <<<{{agent}} | tar -xzf - -C agent
-base64 -d <<<{{site}} >site.json
-HOME="$folder" setsid -f python3 -IS "$folder/agent" timer <site.json >timer.log 2>&1
+HOME="$folder" setsid -f python3 -IS "$folder/agent" timer </dev/null >timer.log 2>&1
 """
 # /run is often mounted noexec, so the script is run from /var/tmp.
 _USER_SCRIPT = f"""{USER_SCRIPT_MARK}
@@ -33,6 +35,20 @@ base64 -d <<<{{script}} >"$script" && chmod 700 "$script"
 (cd / && "$script") >startup.log 2>&1
 echo $? >startup.draft && mv startup.draft startup.exit
 """
+
+
+class Policy(Stored):
+    """The stack's limits as a resource's input, with the digest of the job that it declares."""
+
+    ttl: float | None = None
+    teardown: str = "never"
+    retries: int = 0
+    preemption_retries: int = 100
+    digest: str | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.ttl, Teardown(self.teardown), self.retries, self.preemption_retries)
 
 
 class SliceSpec(Stored):
@@ -55,7 +71,7 @@ class SliceSpec(Stored):
         return names.Names(self.stack, self.owner).node(self.tpu.name)
 
     def hardware(self) -> dict[str, str]:
-        """The keys that cannot change on a live slice. Unset ones are left out, so that new keys replace nothing."""
+        """Return the keys that cannot change on a live slice. Unset ones are left out, so new keys replace nothing."""
         tpu, network = self.tpu, self.network
         chosen = {"accelerator", "topology", "slices", "capacity", "reservation", "boot_disk", "data_disks"}
         keys: dict[str, Any] = {
@@ -70,10 +86,10 @@ class SliceSpec(Stored):
 
     def labels(self) -> dict[str, str]:
         return self.tpu.labels | {
-            names.OWNER_LABEL: self.owner,
-            names.STACK_LABEL: names.slug(self.stack),
-            names.CREATOR_LABEL: self.creator,
-            names.HARDWARE_LABEL: digest_of(self.hardware()),
+            labels.OWNER_LABEL: self.owner,
+            labels.STACK_LABEL: names.slug(self.stack),
+            labels.CREATOR_LABEL: self.creator,
+            labels.HARDWARE_LABEL: digest_of(self.hardware()),
         }
 
     def tags(self) -> list[str]:
@@ -81,6 +97,22 @@ class SliceSpec(Stored):
 
     def key_line(self, user: str) -> str:
         return f"{user}:{self.public_key} {user}"
+
+
+def order_of(spec: SliceSpec, cloud: Cloud, known_zones: list[str]) -> Order:
+    tpu = spec.tpu
+    return Order(
+        name=spec.name,
+        accelerator=tpu.accelerator,
+        zones=tpu.zone,
+        known_zones=list(dict.fromkeys([*known_zones, *tpu.zone])),
+        bodies={zone: request_body(spec, cloud, zone) for zone in tpu.zone if tpu.create == "queued"},
+        hardware=digest_of(spec.hardware()),
+        runtime=tpu.runtime,
+        needs_timer=spec.policy.limits.releases_slice,
+        queue_limit=tpu.queue_limit,
+        foundation_changed=spec.foundation_changed,
+    )
 
 
 def node_body(spec: SliceSpec, cloud: Cloud, zone: str) -> Json:
@@ -145,8 +177,8 @@ def _seconds(duration: float) -> str:
 def _network(network: NetworkConfig, project: str, zone: str) -> Json:
     config: Json = {"enableExternalIps": network.access == "external"}
     if network.project or network.network != "default" or network.subnetwork:
-        config["network"] = network_path(network, project)
-        config["subnetwork"] = subnetwork_path(network, project, region_of(zone))
+        config["network"] = network.network_path(project)
+        config["subnetwork"] = network.subnetwork_path(project, region_of(zone))
     return config
 
 
@@ -155,11 +187,11 @@ def _metadata(spec: SliceSpec, cloud: Cloud, zone: str) -> dict[str, str]:
     if spec.network.os_login is not None:
         metadata["enable-oslogin"] = str(spec.network.os_login).upper()
     script = ""
-    if spec.policy.releases and spec.bucket:
-        records = Records(cloud, spec.bucket, spec.stack, spec.owner)
-        first_node = spec.name + "-0" * (spec.tpu.slices > 1)
-        site = records.site(zone, spec.name, first_node) | {"ttl": spec.policy.ttl, "digest": spec.policy.digest}
-        script += _TIMER.format(agent=_encoded(bundle.archive()), site=_encoded(json.dumps(site).encode()))
+    if spec.policy.limits.releases_slice and spec.bucket:
+        first_node = f"{spec.name}-0" if spec.tpu.slices > 1 else spec.name
+        access = cloud.worker_access(spec.bucket, spec.stack, spec.owner, zone, spec.name, first_node)
+        timer = TimerConfig(access, cloud.timing, spec.policy.limits, spec.policy.digest)
+        script += _TIMER.format(agent=_encoded(bundle.archive(dumps(timer))))
     if spec.tpu.startup_script:
         script += _USER_SCRIPT.format(script=_encoded(spec.tpu.startup_script.encode()))
     return metadata | ({"startup-script": _PREAMBLE + script} if script else {})

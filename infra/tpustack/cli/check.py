@@ -1,15 +1,19 @@
 """tpustack check"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tpustack.cli.options import StackOption
+from tpustack.cli.output import complain, table, terminal
+from tpustack.config.stack_file import read_stack, stack_names
+from tpustack.control.plan import Plan, make_plan
 from tpustack.core.errors import TpustackError
-
-if TYPE_CHECKING:
-    from tpustack.control.plan import Plan
+from tpustack.core.files import project_root
+from tpustack.environment.frameworks import framework
+from tpustack.environment.resolving import resolve_for_worker
+from tpustack.project.workspace import selected_stack
 
 
 def check(
@@ -19,11 +23,6 @@ def check(
     ] = False,
 ) -> None:
     """Validate a stack offline, and show its hardware, versions and cost. With no stack selected, all of them."""
-    from tpustack.cli.output import complain
-    from tpustack.config.stack_file import stack_names
-    from tpustack.core.files import project_root
-    from tpustack.project.workspace import selected_stack
-
     root = project_root()
     chosen = stack or selected_stack(root)
     names = [chosen.rpartition("/")[2]] if chosen else stack_names(root)
@@ -40,15 +39,9 @@ def check(
 
 
 def _check(root: Path, name: str, resolve: bool) -> None:
-    from tpustack.cli.output import table, terminal
-    from tpustack.config.stack_file import read_stack
-    from tpustack.control.plan import make_plan
-
     plan = make_plan(root, read_stack(root, name))
     rows = _describe(plan)
     if resolve and plan.job and plan.tree:
-        from tpustack.environment.resolving import resolve_for_worker
-
         terminal.status(f"resolving the requirements of {plan.job.name}")
         rows.append(["resolved", resolve_for_worker(plan.job, plan.tree, plan.stack.config.target == "gcp")])
         terminal.clear()
@@ -57,22 +50,22 @@ def _check(root: Path, name: str, resolve: bool) -> None:
         terminal.warn(warning)
 
 
-def _describe(plan: "Plan") -> list[list[str]]:
-    from tpustack.environment.frameworks import framework
-
+def _describe(plan: Plan) -> list[list[str]]:
     stack, job = plan.stack, plan.job
     tpu, hardware = stack.config.tpu, stack.config.tpu.hardware
-    shape = f"{hardware.chips} chips on {hardware.hosts} worker{'s' * (hardware.hosts > 1)}"
-    topology = tpu.topology or hardware.topology
+    shape = (
+        f"{tpu.accelerator}: {hardware.chips} chips on {hardware.hosts} {'workers' if hardware.hosts > 1 else 'worker'}"
+    )
+    if tpu.slices > 1:
+        shape = f"{tpu.slices} x {shape}"
+    if topology := tpu.topology or hardware.topology:
+        shape += f", {topology}"
     rows = [
         ["project", stack.project or "not set; before `pulumi up`, run: pulumi config set gcp:project PROJECT"],
-        [
-            "hardware",
-            f"{f'{tpu.slices} x ' * (tpu.slices > 1)}{tpu.accelerator}: {shape}{f', {topology}' * bool(topology)}",
-        ],
+        ["hardware", shape],
         ["capacity", f"{tpu.capacity}, {tpu.create}, in {' or '.join(tpu.zone)}"],
         ["runtime", tpu.runtime_version],
-        ["cost", "nothing; on Google Cloud " * (stack.config.target == "local") + plan.cost()],
+        ["cost", f"nothing; on Google Cloud {plan.cost()}" if stack.config.target == "local" else plan.cost()],
     ]
     if stack.config.bucket and (stack.project or stack.config.bucket.name):
         rows.append(["bucket", f"gs://{plan.bucket}"])

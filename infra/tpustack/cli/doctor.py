@@ -2,24 +2,21 @@
 
 import shutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import typer
 
+from tpustack import targets
 from tpustack.cli.options import StackOption
-
-if TYPE_CHECKING:
-    from tpustack.config.stack_file import Stack
-    from tpustack.control.readiness import Finding
+from tpustack.cli.output import terminal
+from tpustack.cli.stacks import find_workspace
+from tpustack.config.stack_file import Stack, read_stack
+from tpustack.control.readiness import Finding, Readiness
+from tpustack.project.binary import OLDEST, installed_pulumi, version_of
 
 
 def doctor(stack: StackOption = None) -> None:
     """Check that this machine and the Google Cloud project are ready for a stack. Changes nothing."""
-    from tpustack.cli.output import terminal
-    from tpustack.config.stack_file import read_stack
-    from tpustack.project.workspace import open_workspace
-
-    workspace = open_workspace(stack)
+    workspace = find_workspace(stack)
     failures = 0
     for finding in _findings(read_stack(workspace.root, workspace.name)):
         terminal.clear()
@@ -33,12 +30,7 @@ def doctor(stack: StackOption = None) -> None:
     raise typer.Exit(bool(failures))
 
 
-def _findings(stack: "Stack") -> Iterator["Finding"]:
-    from tpustack import targets
-    from tpustack.cli.output import terminal
-    from tpustack.control.readiness import Finding, Readiness
-    from tpustack.project.binary import OLDEST, installed_pulumi, version_of
-
+def _findings(stack: Stack) -> Iterator[Finding]:
     if found := installed_pulumi():
         yield Finding("ok", "Pulumi", ".".join(map(str, version_of(found))))
     else:

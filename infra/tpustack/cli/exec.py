@@ -4,7 +4,11 @@ from typing import Annotated
 
 import typer
 
-from tpustack.cli.options import StackOption, WorkerOption, parse_duration, shell_text
+from tpustack.cli.options import StackOption, WorkerOption, parse_duration, parse_workers, shell_text
+from tpustack.cli.output import print_lines, terminal
+from tpustack.cli.stacks import find_workspace, open_session
+from tpustack.core.protocol import Execute
+from tpustack.hooks.shell import execute, summary
 
 
 def exec_(
@@ -17,24 +21,13 @@ def exec_(
     timeout: Annotated[str | None, typer.Option(metavar="DURATION", help="End the command after this long.")] = None,
 ) -> None:
     """Run a command once on every worker, in the job's environment. Fails if it fails on any."""
-    from tpustack.cli.output import print_lines, terminal
-    from tpustack.hooks.lines import LineMerger
-    from tpustack.hooks.shell import execute, summary
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
-    limit, text = parse_duration("--timeout", timeout), shell_text(command)
-    pod, chosen, errors = Session(open_workspace(stack)).reach(worker)
-    reachable = [each for each in chosen if each.index not in errors]
-    merger = LineMerger([each.index for each in reachable], print_lines, window=2)
+    request = Execute(shell_text(command), not host, parse_duration("--timeout", timeout))
+    pod, _ = open_session(find_workspace(stack)).open()
     try:
-        outcomes = pod.attempt(
-            "running", lambda each: execute(each, text, not host, limit, merger), reachable, tick=merger.tick
-        )
+        outcomes = execute(pod, parse_workers(worker, len(pod.everyone)), request, print_lines)
     finally:
-        merger.close()
         terminal.clear()
-    errors |= outcomes.errors
-    if errors or any(outcomes.results.values()):
-        terminal.note(summary(outcomes.results, errors))
-        raise typer.Exit(max(outcomes.results.values(), default=0) or 1)
+    highest = max((reply.code for reply in outcomes.results.values()), default=0)
+    if outcomes.errors or highest:
+        terminal.note(summary(outcomes))
+        raise typer.Exit(highest or 1)

@@ -1,9 +1,13 @@
 """tpustack init"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from tpustack.cli.output import table, terminal
+from tpustack.project.init import Choices, initialise
 
 
 def init(
@@ -26,6 +30,8 @@ def init(
     ] = None,
 ) -> None:
     """Start a project, or add a stack to one. Overwrites nothing, and calls nothing on Google Cloud."""
-    from tpustack.project.init import Choices, initialise
-
-    initialise(folder, stack, Choices(accelerator, zone, capacity, project, private, workload, from_gcloud))
+    choices = Choices(accelerator, zone, capacity, project, private, workload, from_gcloud)
+    created = initialise(folder, stack, choices, terminal)
+    for path in created.written:
+        print(f"wrote {os.path.relpath(path)}")
+    print(f"\nNext:\n{table([['', *step] for step in created.next_steps])}")

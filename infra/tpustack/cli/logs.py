@@ -1,18 +1,21 @@
 """tpustack logs"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tpustack.cli.options import StackOption, WorkerOption
+from tpustack import targets
+from tpustack.cli.options import StackOption, WorkerOption, parse_archived_workers, parse_workers
+from tpustack.cli.output import print_lines, terminal
+from tpustack.cli.stacks import find_workspace, open_session
+from tpustack.control.follow import wait_for_start
 from tpustack.core.errors import SliceLostError, TpustackError
-
-if TYPE_CHECKING:
-    from tpustack.hooks.lines import Sink
-    from tpustack.hooks.pod import Pod
-    from tpustack.hooks.worker import Worker
-    from tpustack.project.session import Session
-    from tpustack.store.records import JobRecord
+from tpustack.core.protocol import READ_AGENT_LOG, STATUS, AskStatus, Empty
+from tpustack.core.workers import WorkersError
+from tpustack.hooks import logs as streams
+from tpustack.project.archived import Archive
+from tpustack.project.session import Session
+from tpustack.store.archive import agent_logs
 
 
 def logs(
@@ -21,66 +24,75 @@ def logs(
     attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The latest by default.")] = None,
     name: Annotated[str | None, typer.Option(metavar="JOB", help="The current job by default.")] = None,
     follow: Annotated[bool, typer.Option("--follow/--no-follow", "-f", help="Go on until the job ends.")] = True,
+    agent: Annotated[bool, typer.Option("--agent", help="Show what tpustack's own agents logged, and exit.")] = False,
 ) -> None:
     """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
-    from tpustack.cli.output import print_lines
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
-    workspace, session = open_workspace(stack), None
+    workspace, session, absence = find_workspace(stack), None, "The workers hold no such log."
     try:
-        session = Session(workspace)
-        if _from_workers(session, worker, name, attempt, follow):
+        session = open_session(workspace)
+        if agent and not attempt and _agent_logs_from_workers(session, worker):
             return
-        absence = "The workers hold no such log."
+        if not agent and _job_log_from_workers(session, worker, name, attempt, follow):
+            return
     except SliceLostError as error:
         absence = str(error)
-    from tpustack.hooks.logs import replay
-    from tpustack.project.archived import archived_workers, latest_attempt
+    archive = Archive(workspace, session, targets.connect, name, absence, terminal)
+    workers = parse_archived_workers(worker)
+    if agent:
+        node = archive.first_node(attempt)
+        if not (node and _print_agent_logs(agent_logs(archive.records, node, workers))):
+            raise TpustackError(f"{absence} The bucket has no log of the agents.")
+        return
+    number = attempt or archive.latest_number()
+    if not streams.replay(archive.records, archive.name, number, workers, print_lines):
+        raise TpustackError(f"{absence} The bucket has no log of job {archive.name}, attempt {number}.")
 
-    records, job, latest = latest_attempt(workspace, session, name, absence)
-    if not replay(records, job, attempt or latest, archived_workers(worker), print_lines):
-        raise TpustackError(f"{absence} The bucket has no log of job {job}, attempt {attempt or latest}.")
 
-
-def _from_workers(session: "Session", selection: str | None, name: str | None, attempt: int | None, wait: bool) -> bool:
-    from tpustack.cli.output import print_lines, terminal
-    from tpustack.hooks import logs as streams
-    from tpustack.hooks.pod import WorkersError
-
-    pod, chosen, errors = session.reach(selection)
-    reachable = [worker for worker in chosen if worker.index not in errors]
-    if errors:
-        terminal.warn(str(WorkersError("connecting", errors)))
-    if not reachable:
-        return False
-    session.keep_watch(pod)
-    # All are asked, so that their agents have started and identical lines then arrive together.
-    seen = pod.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": False}), reachable)
-    known = seen[reachable[0].index]
-    name = name or known["job"].get("name")
-    attempt = attempt or known["attempts"].get(name)
-    if not (name and attempt):
-        return False
+def _job_log_from_workers(
+    session: Session, selection: str | None, name: str | None, number: int | None, wait: bool
+) -> bool:
+    pod, greetings = session.open()
+    workers = parse_workers(selection, len(pod.everyone))
+    overview = greetings.results[0].overview if greetings.results else None
+    current = overview.attempt if overview else None
     try:
-        record = streams.follow(pod, reachable, name, attempt, print_lines, wait)
+        if current and name in (None, current.job.name) and not number and not current.started:
+            if current.ending or not wait:
+                terminal.note(current.describe())
+                return True
+            wait_for_start(pod, current.job)
+        outcomes = pod.each("looking", STATUS, AskStatus, workers)
+        latest = streams.best_account(reply.run for reply in outcomes.results.values())
+        name = name or (latest.job.name if latest else None)
+        number = number or max((reply.attempts.get(name or "", 0) for reply in outcomes.results.values()), default=0)
+        if outcomes.errors:
+            terminal.warn(str(WorkersError("connecting", outcomes.errors)))
+        if not (name and number and outcomes.results):
+            return False
+        attempt = streams.follow(pod, sorted(outcomes.results), name, number, print_lines, wait)
     except SliceLostError as error:
         raise TpustackError(f"{error} `tpustack logs` now reads from the bucket.") from None
-    if record:
-        terminal.note(record.describe())
-    return record is not None
+    if attempt:
+        terminal.note(attempt.describe())
+    return attempt is not None
 
 
-def exit_code(record: "JobRecord | None") -> int:
-    return 0 if record and record.status == "succeeded" else (record and record.code) or 1
+def _agent_logs_from_workers(session: Session, selection: str | None) -> bool:
+    pod, _ = session.open()
+    outcomes = pod.each("reading the agents' logs", READ_AGENT_LOG, Empty, parse_workers(selection, len(pod.everyone)))
+    if outcomes.errors:
+        terminal.warn(str(WorkersError("connecting", outcomes.errors)))
+    return _print_agent_logs({worker: reply.text for worker, reply in outcomes.results.items()})
 
 
-def follow_to_end(pod: "Pod", workers: "list[Worker]", name: str, attempt: int, sink: "Sink | None" = None) -> int:
-    """Returns the job's exit code."""
-    from tpustack.cli.output import print_lines, terminal
-    from tpustack.hooks import logs as streams
-
-    record = streams.follow(pod, workers, name, attempt, sink or print_lines)
-    if record:
-        terminal.note(record.describe())
-    return exit_code(record)
+def _print_agent_logs(texts: dict[int, str]) -> bool:
+    """Print the entries of all workers in order of time. Returns whether there were any logs."""
+    entries = []
+    for worker, text in texts.items():
+        stamp = ""
+        for line in text.splitlines():
+            stamp = line[:20] if line[:4].isdecimal() and line[19:21] == "Z " else stamp  # an entry can span lines
+            entries.append((stamp, worker, line))
+    for _, worker, line in sorted(entries, key=lambda entry: entry[:2]):
+        print_lines([worker], [line.encode(errors="replace")])
+    return bool(texts)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tpustack.core import durations
 from tpustack.core.errors import TpustackError
 
 
@@ -42,17 +43,20 @@ def parse_workers(text: str | None, count: int) -> list[int]:
     return sorted(chosen)
 
 
+def parse_archived_workers(text: str | None) -> list[int] | None:
+    """Parse a selection for a slice whose size is no longer known. None stands for all."""
+    return parse_workers(text, 1 << 16) if text not in (None, "all") else None
+
+
 def parse_duration(flag: str, text: str | None) -> float | None:
     if text is None:
         return None
-    from tpustack.config import fields
-
     try:
-        return fields.parse_duration(text)
+        return durations.parse_duration(text)
     except ValueError as error:
         raise TpustackError(f"{flag}: {error}.") from None
 
 
 def shell_text(words: list[str]) -> str:
-    """One argument is a line of shell. Several are a program and its arguments, each kept as it is."""
+    """Return a line of shell: one argument is that already. Several are a program and its exact arguments."""
     return words[0] if len(words) == 1 else shlex.join(words)

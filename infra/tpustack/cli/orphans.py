@@ -2,16 +2,22 @@
 
 import json
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from tpustack import targets
+from tpustack.capacity.backend import Holding
+from tpustack.capacity.billing import hourly_cost
+from tpustack.capacity.cloud_tpu import open_backend
+from tpustack.capacity.sweep import remove
 from tpustack.cli.options import StackOption
+from tpustack.cli.output import table, terminal
+from tpustack.cli.stacks import find_workspace
+from tpustack.config.stack_file import read_stack
 from tpustack.core.errors import TpustackError
-
-if TYPE_CHECKING:
-    from tpustack.gcp.tpu import Resource, TpuApi
-    from tpustack.project.workspace import Workspace
+from tpustack.core.labels import CREATOR_LABEL, STACK_LABEL
+from tpustack.project.orphans import find_orphans
 
 
 def orphans(
@@ -20,26 +26,20 @@ def orphans(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List TPUs and requests that tpustack made in the stack's project and that no stack in this backend tracks."""
-    from tpustack import targets
-    from tpustack.capacity.sweep import remove
-    from tpustack.cli.output import table, terminal
-    from tpustack.config.stack_file import read_stack
-    from tpustack.gcp.tpu import TpuApi
-    from tpustack.project.workspace import open_workspace
-
-    workspace = open_workspace(stack)
+    workspace = find_workspace(stack)
     config = read_stack(workspace.root, workspace.name)
-    api = TpuApi(targets.connect(config.config.target, config.required_project(), config.impersonate), terminal)
-    found = _untracked(api, workspace)
-    if unknown := set(delete or []) - {resource.name for resource in found}:
+    cloud = targets.connect(config.config.target, config.required_project(), config.impersonate)
+    backend = open_backend("queued", cloud, "", terminal)
+    found = find_orphans(backend, workspace)
+    if unknown := set(delete or []) - {holding.name for holding in found}:
         raise TpustackError(
             f"{', '.join(sorted(unknown))}: not an orphan, so nothing was deleted. See `tpustack orphans`."
         )
-    for resource in [resource for resource in found if resource.name in (delete or [])]:
-        remove(api, resource)
-        found.remove(resource)
-        terminal.note(f"Deleted {resource.name} in {resource.zone}.")
-    rows = [_facts(resource) for resource in found]
+    for holding in [holding for holding in found if holding.name in (delete or [])]:
+        remove(backend, holding)
+        found.remove(holding)
+        terminal.note(f"Deleted {holding.name} in {holding.zone}.")
+    rows = [_facts(holding) for holding in found]
     terminal.clear()
     if as_json:
         print(json.dumps(rows))
@@ -49,45 +49,16 @@ def orphans(
             "A teammate's backend may track these: ask the creator. To delete one: tpustack orphans --delete NAME"
         )
     else:
-        print(f"No orphans in project {api.cloud.project}.")
+        print(f"No orphans in project {cloud.project}.")
 
 
-def _untracked(api: "TpuApi", workspace: "Workspace") -> "list[Resource]":
-    from concurrent.futures import ThreadPoolExecutor
-    from dataclasses import replace
-    from functools import partial
-
-    from tpustack.capacity.sweep import everything_in
-    from tpustack.config.names import OWNER_LABEL
-    from tpustack.project.deployment import outputs_of
-
-    with ThreadPoolExecutor(8) as pool:
-        # The cloud first: a stack is in state before its TPU exists, so a new one is never taken for an orphan.
-        found = [resource for zone in pool.map(partial(everything_in, api), api.zones()) for resource in zone]
-        stacks = [
-            replace(workspace, stack=entry["name"])
-            for entry in json.loads(workspace.pulumi("stack", "ls", "--all", "--json"))
-        ]
-        tracked = set(pool.map(lambda each: outputs_of(each.resources(secrets=False), "Sweep").get("owner"), stacks))
-    requests = {resource.path.partition("/locations/")[2] for resource in found}
-    return [
-        resource
-        for resource in found
-        if resource.labels.get(OWNER_LABEL) not in {None, *tracked}
-        and resource.body.get("queuedResource", "").partition("/locations/")[2] not in requests
-    ]
-
-
-def _facts(resource: "Resource") -> dict[str, Any]:
-    from tpustack.capacity.billing import hourly_cost
-    from tpustack.config import names
-
+def _facts(holding: Holding) -> dict[str, Any]:
     return {
-        "name": resource.name,
-        "zone": resource.zone,
-        "state": resource.state,
-        "stack": resource.labels.get(names.STACK_LABEL),
-        "creator": resource.labels.get(names.CREATOR_LABEL),
-        "age_hours": round((time.time() - resource.created) / 3600, 1),
-        "usd_per_hour": hourly_cost(resource) if resource.state in ("ACTIVE", "READY") else 0,
+        "name": holding.name,
+        "zone": holding.zone,
+        "state": holding.state,
+        "stack": holding.labels.get(STACK_LABEL),
+        "creator": holding.labels.get(CREATOR_LABEL),
+        "age_hours": round((time.time() - holding.created) / 3600, 1),
+        "usd_per_hour": hourly_cost(holding.shape, holding.zone) if holding.bills else 0,
     }

@@ -6,8 +6,9 @@ import sys
 import time
 from typing import TextIO
 
-from tpustack.core.pod import worker_ranges
 from tpustack.core.progress import Progress
+from tpustack.core.workers import worker_ranges
+from tpustack.project.advice import advise
 
 _COLOURS = {"error": 31, "warning": 33, "label": 36}
 _PIPED_STATUS_INTERVAL = 5
@@ -26,6 +27,7 @@ class Terminal(Progress):
 
     def __init__(self) -> None:
         super().__init__()
+        self.stack: str | None = None  # to name in the commands that messages recommend
         self._drawn = False
         self._last = ("", time.monotonic())
 
@@ -45,7 +47,7 @@ class Terminal(Progress):
 
     def note(self, text: str) -> None:
         self.clear()
-        print(text, file=sys.stderr, flush=True)
+        print(advise(self.stack, text) if self.stack else text, file=sys.stderr, flush=True)
 
     def warn(self, text: str) -> None:
         complain("warning", text)

@@ -1,21 +1,25 @@
 """tpustack ssh"""
 
 import os
-import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tpustack.cli.options import StackOption
+from tpustack.cli.options import StackOption, parse_workers
+from tpustack.cli.output import terminal
+from tpustack.cli.stacks import find_workspace, open_session
 from tpustack.core.errors import TpustackError
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from tpustack.project.session import Session
+from tpustack.core.protocol import ENTER
+from tpustack.hooks.worker import as_agents_user
+from tpustack.project.ssh_config import write_ssh_config
 
 _SHELL = "command='exec bash'; terminal={terminal}; {enter}; exec bash"
+# The worker decides, so that the shell's own connection is the only one.
+_HAS_CONTAINER = "grep -qs ^name=tpustack-exec .tpustack/enter"
+_NO_CONTAINER = "error: The job does not run in a container. Leave out --container."
+_INTO_CONTAINER = f"{_HAS_CONTAINER} || {{ echo '{_NO_CONTAINER}' >&2; exit 1; }}; {ENTER}"
+_ON_HOST = f"{_HAS_CONTAINER} || {ENTER}"
 
 
 def ssh(
@@ -29,26 +33,19 @@ def ssh(
     config: Annotated[bool, typer.Option("--config", help="Print an SSH config for editors, and exit.")] = False,
 ) -> None:
     """Open a shell on one worker, in the job's environment."""
-    from tpustack.cli.output import terminal
-    from tpustack.hooks.shell import ENTER
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
     if context.args:
         raise TpustackError("`ssh` only opens a shell. Choose its worker with -w N, or use `tpustack exec -- COMMAND`.")
     options = [f"-L{_forwarding(text)}" for text in forward or []] + ["-t" if sys.stdin.isatty() else "-T"]
-    session = Session(open_workspace(stack))
-    pod, (chosen,) = session.pod(str(worker))
-    in_container = chosen.call("jobs.inspect", {"with_memo": False})["job"].get("container")
-    pod.close()
-    file = _write_config(session)
+    session = open_session(find_workspace(stack))
+    info = session.workers()
+    parse_workers(str(worker), len(info.workers))
+    file = write_ssh_config(session, info)
     if config:
         print(file.read_text(), end="")
         terminal.note(f"For an editor, put this first in ~/.ssh/config: Include {file}")
         return
-    if container and not in_container:
-        raise TpustackError("The job does not run in a container. Leave out --container.")
-    line = _SHELL.format(terminal="yes" * sys.stdin.isatty(), enter=ENTER if container or not in_container else ":")
+    has_terminal = "yes" if sys.stdin.isatty() else ""
+    line = as_agents_user(_SHELL.format(terminal=has_terminal, enter=_INTO_CONTAINER if container else _ON_HOST))
     terminal.clear()
     try:
         os.execvp("ssh", ["ssh", "-F", str(file), *options, f"{session.workspace.name}-{worker}", line])
@@ -63,39 +60,3 @@ def _forwarding(text: str) -> str:
     if not all(port.isdecimal() and 0 < int(port) < 1 << 16 for port in ports):
         raise TpustackError(f"--forward {text}: write a port such as 6006, or LOCAL:REMOTE such as 8080:6006.")
     return f"{ports[0]}:localhost:{ports[-1]}"
-
-
-def _write_config(session: "Session") -> "Path":
-    """With a known_hosts file of its own: addresses are reused, and the user's must not be touched."""
-    from tpustack.core.files import digest_of, user_cache, write_private
-    from tpustack.hooks.connection import tunnel_command
-
-    info, route, stack = session.info(), session.cloud.route, session.workspace.name
-    folder = user_cache() / "ssh" / f"{stack}-{digest_of(str(session.workspace.root))[:8]}"
-    hosts, known = [], []
-    for worker in info.workers:
-        alias = f"{stack}-{worker.index}"
-        known += [f"{alias} {kind} {blob}\n" for kind, blob in worker.host_keys.items()]
-        settings = {"HostName": info.address(worker), "Port": route.port, "User": info.user, "HostKeyAlias": alias}
-        settings |= {
-            "IdentityFile": f'"{folder}/key"',
-            "IdentitiesOnly": "yes",
-            "UserKnownHostsFile": f'"{folder}/known_hosts"',
-        }
-        settings |= {
-            "StrictHostKeyChecking": "yes",
-            "UpdateHostKeys": "no",
-            "CheckHostIP": "no",
-            "ServerAliveInterval": 30,
-            "ExitOnForwardFailure": "yes",
-        }
-        if info.access == "iap":
-            settings["ProxyCommand"] = shlex.join(tunnel_command(route, info, worker))
-        hosts.append(f"Host {alias}\n" + "".join(f"  {key} {value}\n" for key, value in settings.items()))
-    for name, text in (
-        ("key", session.deployment.private_key),
-        ("known_hosts", "".join(known)),
-        ("config", "".join(hosts)),
-    ):
-        write_private(folder / name, text)
-    return folder / "config"

@@ -7,7 +7,12 @@ from typing import Annotated
 
 import typer
 
+from tpustack import targets
 from tpustack.cli.options import StackOption
+from tpustack.cli.output import is_terminal, terminal
+from tpustack.cli.report import render
+from tpustack.cli.stacks import find_workspace
+from tpustack.project.reporter import Reporter
 
 
 def status(
@@ -16,15 +21,11 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object per refresh.")] = False,
 ) -> None:
     """Show the slice, its cost so far, and what each worker does."""
-    from tpustack.cli.output import is_terminal, terminal
-    from tpustack.cli.report import Reporter, render
-    from tpustack.project.workspace import open_workspace
-
-    reporter = Reporter(open_workspace(stack))
+    reporter = Reporter(find_workspace(stack), targets.connect, terminal)
     while True:
         report = reporter.gather()
         terminal.clear()
-        redraw = "\x1b[H\x1b[J" * (watch and is_terminal(sys.stdout))
+        redraw = "\x1b[H\x1b[J" if watch and is_terminal(sys.stdout) else ""
         print(json.dumps(report) if as_json else redraw + render(report), flush=True)
         if not watch:
             return

@@ -5,23 +5,40 @@ from typing import Annotated
 import typer
 
 from tpustack.cli.options import StackOption, parse_duration
+from tpustack.cli.output import terminal
+from tpustack.cli.stacks import find_workspace, open_session
+from tpustack.control.stop import record_stop, stop_on_workers
+from tpustack.core.errors import SliceLostError, TpustackError
+from tpustack.project.session import Session
 
 
 def stop(
     stack: StackOption = None,
     grace: Annotated[str, typer.Option(metavar="DURATION", help="The time between SIGTERM and SIGKILL.")] = "10s",
 ) -> None:
-    """Stop the job on all workers. The slice stays, and bills."""
-    from tpustack.cli.output import terminal
-    from tpustack.hooks import verdict
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
+    """Stop the job on all workers. Nothing starts it again until you do. The slice stays, and bills."""
     seconds = parse_duration("--grace", grace) or 0
-    session = Session(open_workspace(stack))
-    pod, _, _ = session.reach()
-    record = verdict.stop(pod, seconds)
-    if record:
-        verdict.mend_record(session.records(), record)
-    terminal.note(record.describe() if record else "No job has run.")
+    session = open_session(find_workspace(stack))
+    try:
+        pod, _ = session.open()
+    except TpustackError as error:
+        _stop_without_workers(session, error)
+        return
+    try:
+        desired = record_stop(session.handle)
+    except TpustackError as error:
+        desired = None
+        terminal.warn(f"The stop could not be recorded in the bucket, so only the workers are told. {error}")
+    attempt = stop_on_workers(pod, seconds, desired)
+    terminal.note(attempt.describe() if attempt else "No job has run.")
     terminal.note("The slice is still up; `pulumi destroy` frees it.")
+
+
+def _stop_without_workers(session: Session, why: TpustackError) -> None:
+    desired = record_stop(session.handle) if session.has_stack else None
+    if not (desired and desired.job):
+        raise why
+    held = f"Job {desired.job.name} will not start again until `pulumi up` or `tpustack run`."
+    if not isinstance(why, SliceLostError):
+        raise TpustackError(f"{held} The workers could not be told now, and will read it from the bucket. {why}")
+    terminal.note(f"{held} No slice is ready; `tpustack status` shows whether one has been requested.")

@@ -8,18 +8,23 @@ from typing import Annotated
 
 import typer
 
-from tpustack.cli.options import StackOption, WorkerOption
+from tpustack import targets
+from tpustack.cli.options import StackOption, WorkerOption, parse_archived_workers, parse_workers
+from tpustack.cli.output import is_terminal, terminal
+from tpustack.cli.stacks import find_workspace, open_session
 from tpustack.core.errors import SliceLostError, TpustackError
+from tpustack.core.workers import name_workers
+from tpustack.hooks import transfer
+from tpustack.project.archived import Archive
+from tpustack.store.archive import download_artifacts
 
 
 @contextmanager
 def _meter(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    from tpustack.cli.output import is_terminal, terminal
-
     if not is_terminal(sys.stderr):
         yield lambda done, total: terminal.status(f"{title}: {done / 1e6:,.0f} MB")
         return
-    from rich import console, progress
+    from rich import console, progress  # slow to import, and of no use in a pipe
 
     terminal.clear()
     columns = (title, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
@@ -35,17 +40,12 @@ def push(
     worker: WorkerOption = None,
 ) -> None:
     """Copy a file or folder into a folder on every worker."""
-    from tpustack.cli.output import terminal
-    from tpustack.core.pod import name_workers
-    from tpustack.hooks import transfer
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
-    session = Session(open_workspace(stack))
-    pod, chosen = session.pod(worker)
+    session = open_session(find_workspace(stack))
+    pod, _ = session.open()
+    chosen = parse_workers(worker, len(pod.everyone))
     with _meter("pushing") as meter:
-        transfer.push(pod, chosen, source, folder, session.records(), meter)
-    terminal.note(f"Pushed {source} into the folder {folder} on {name_workers([each.index for each in chosen])}.")
+        transfer.push(pod, chosen, source, folder, session.handle.records, meter)
+    terminal.note(f"Pushed {source} into the folder {folder} on {name_workers(chosen)}.")
 
 
 def fetch(
@@ -57,27 +57,19 @@ def fetch(
     worker: WorkerOption = None,
 ) -> None:
     """Copy files from every worker that has them. Once the slice is gone, artifacts come from the bucket."""
-    from tpustack.cli.output import terminal
-    from tpustack.core.pod import name_workers
-    from tpustack.hooks import transfer
-    from tpustack.project.session import Session
-    from tpustack.project.workspace import open_workspace
-
-    workspace, session, existed = open_workspace(stack), None, destination.exists()
+    workspace, session, existed = find_workspace(stack), None, destination.exists()
     try:
-        session = Session(workspace)
-        pod, chosen = session.pod(worker)
+        session = open_session(workspace)
+        pod, _ = session.open()
         with _meter("fetching") as meter:
-            found = transfer.fetch(pod, chosen, path, destination, meter)
+            found = transfer.fetch(pod, parse_workers(worker, len(pod.everyone)), path, destination, meter)
         absence = f"No worker has {path or 'any artifacts'}. Look with: tpustack exec -s {workspace.stack} -- ls"
     except SliceLostError as error:
         if path:
             raise
-        from tpustack.project.archived import archived_workers, latest_attempt
-        from tpustack.store.archive import download_artifacts
-
-        records, job, attempt = latest_attempt(workspace, session, None, str(error))
-        found = download_artifacts(records, job, attempt, archived_workers(worker), destination)
+        archive = Archive(workspace, session, targets.connect, None, str(error), terminal)
+        job, attempt = archive.name, archive.latest_number()
+        found = download_artifacts(archive.records, job, attempt, parse_archived_workers(worker), destination)
         absence = f"{error} The bucket has no artifacts of job {job}, attempt {attempt}."
     if not found:
         raise TpustackError(absence)

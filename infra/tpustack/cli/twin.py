@@ -9,23 +9,26 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 
 import yaml
 
-from tpustack.cli.logs import exit_code, follow_to_end
+from tpustack.capacity.backend import Phase
 from tpustack.cli.output import print_lines, terminal
-from tpustack.cli.run import read_secrets
+from tpustack.cli.stacks import open_session
 from tpustack.config.stack_file import read_stack, stack_names, stack_path
+from tpustack.control import follow
 from tpustack.control.plan import Plan, make_plan, workload_folder
 from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.files import project_root
 from tpustack.project.binary import NoEngineError, find_pulumi, installed_pulumi
 from tpustack.project.scaffold import write_project
-from tpustack.project.session import Session
+from tpustack.project.secrets import read_secrets
 from tpustack.project.watcher import Watcher
 from tpustack.project.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
 from tpustack.rehearsal.client import Rehearsal, is_held
+from tpustack.rehearsal.engineless import train_without_engine
 
 _LIMITS = (
     "A rehearsal cannot show speed, chip memory, TPU kernels, quota, IAM or Google's network. "
@@ -40,6 +43,11 @@ def _print_without_gloo(workers: list[int], lines: list[bytes]) -> None:
     print_lines(
         workers, [line for line in lines if not _GLOO.search(line) or _GLOO.sub(b"", line).strip(b" 0123456789")]
     )
+
+
+class Fault(Enum):
+    PREEMPT = "preempt"
+    REBOOT = "reboot"
 
 
 class Twin:
@@ -68,6 +76,7 @@ class Twin:
         if not kept:
             shutil.rmtree(self._folder, ignore_errors=True)
         workspace = self._write(plan)
+        terminal.stack = workspace.stack
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.default_int_handler)
         cloud = Rehearsal.join()
@@ -94,6 +103,27 @@ class Twin:
             raise TpustackError(f"No rehearsal of {self._original.name} is up.")
         self._tear_down(enter_twin(self._root, self._original.name), Rehearsal.join())
         return 0
+
+    def cause(self, fault: Fault) -> None:
+        """Make a fault happen to the kept rehearsal, or else to the stack itself if it is a local one."""
+        name = self._original.name
+        workspace = enter_twin(self._root, name) if self._is_running() else self._original
+        if workspace is self._original and read_stack(self._root, name).config.target != "local":
+            raise TpustackError(
+                f"--fault needs a rehearsal that is up, and {name} is a real stack. "
+                f"Run: tpustack rehearse -s {name} --keep"
+            )
+        terminal.stack = workspace.stack
+        session = open_session(workspace, cached=False)
+        status = session.locate() if session.deployment.target == "local" else None
+        if not status or status.phase is not Phase.READY:
+            raise TpustackError(f"Stack {workspace.name} has no local slice that is ready. See `tpustack status`.")
+        if fault is Fault.PREEMPT:
+            Rehearsal.join().control("preempt", notice=_NOTICE, node_ids=status.node_ids)
+            terminal.note(f"Took {status.name} away, as a preemption would. `tpustack watch` or `pulumi up` recovers.")
+        else:
+            Rehearsal.join().control("reboot", node_ids=status.node_ids)
+            terminal.note(f"Rebooted the workers of {status.name}. A job that was running starts again by itself.")
 
     def _is_running(self) -> bool:
         return (self._folder / "cloud").is_dir() and is_held(self._folder / "cloud" / "daemon.lock")
@@ -131,10 +161,8 @@ class Twin:
         try:
             find_pulumi()
         except NoEngineError as error:
-            from tpustack.rehearsal.engineless import train_without_engine
-
-            terminal.warn(f"{error}\nRehearsing through the hooks alone, without Pulumi or a bucket.")
-            return train_without_engine(plan, cloud, _print_without_gloo)
+            terminal.warn(f"{error}\nRehearsing through the hooks alone, without Pulumi.")
+            return train_without_engine(plan, cloud, _print_without_gloo, terminal)
         workspace.pulumi("stack", "select", "--create", workspace.stack)
         if code := self._pulumi(workspace, "up"):
             return code
@@ -151,9 +179,10 @@ class Twin:
             terminal.warn("The job ended before --preempt took the slice away. Choose a shorter time.")
         if self._preempted and code not in (0, 130):
             timer.join()
-            records = Session(workspace).records()
+            session = open_session(workspace, cached=False)
+            records = session.handle.records
             saved = records and records.has_output(plan.job.name)
-            Watcher(workspace).run(once=True)
+            Watcher(session, once=True).run()
             code = self._follow(workspace)
             if not saved:
                 terminal.warn("The job had saved nothing in $TPUSTACK_OUTPUT when preempted, so it started over.")
@@ -165,17 +194,21 @@ class Twin:
         cloud.control("preempt", notice=_NOTICE)
 
     def _follow(self, workspace: Workspace) -> int:
-        session = Session(workspace, cached=False)
+        """Show the job's output until it ends or its slice is lost. Returns its exit code."""
+        session = open_session(workspace, cached=False)
         try:
-            pod, workers = session.pod()
+            pod, overview = session.open_for_launch()
+            assert overview.attempt
             with pod:
-                job = workers[0].call("jobs.inspect", {"with_memo": False})["job"]
-                return follow_to_end(pod, workers, job["name"], job["attempt"], _print_without_gloo)
+                started = overview.attempt if overview.attempt.started else None
+                attempt = started or follow.wait_for_start(pod, overview.attempt.job)
+                ended = follow.follow_logs(session.handle, pod, attempt, _print_without_gloo)
         except SliceLostError as error:
-            records = session.records()
-            record = records and records.job()  # it may have ended, and the slice released itself
-            terminal.note(record.describe() if record and record.status != "running" else str(error))
-            return exit_code(record or None)
+            stored = follow.ended_by_itself(session.handle)
+            terminal.note(stored.describe() if stored else str(error))
+            return stored.exit_code if stored else 1
+        terminal.note(ended.describe())
+        return ended.exit_code
 
     def _pulumi(self, workspace: Workspace, verb: str) -> int:
         command = [

@@ -3,28 +3,30 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from tpustack.code.tree import Tree
+from tpustack.core.codec import decode
 from tpustack.core.errors import TpustackError
 from tpustack.core.files import write_private
+from tpustack.core.spec import Manifest
 
 
 def location(stack: str, digest: str) -> str:
-    """Relative to the project, since it is stored in state."""
+    """Return the copy's folder, relative to the project, since it is stored in state."""
     return f".tpustack/code/{stack}/{digest}"
 
 
-def freeze(place: Path, fill: Callable[[Path], Tree]) -> None:
-    """Replaces the stack's earlier copy."""
-    if not (place / "manifest.json").exists():
-        shutil.rmtree(place.parent, ignore_errors=True)
-        (place / "files").mkdir(parents=True)
-        write_private(place / "manifest.json", json.dumps(fill(place / "files").files))
+def freeze(copy: Path, tree: Tree) -> None:
+    """Copy the tree, in place of the stack's earlier copy."""
+    if not (copy / "manifest.json").exists():
+        shutil.rmtree(copy.parent, ignore_errors=True)
+        (copy / "files").mkdir(parents=True)
+        _copy(tree, copy / "files")
+        write_private(copy / "manifest.json", json.dumps(tree.files))
 
 
-def copy_of(tree: Tree, folder: Path) -> Tree:
+def _copy(tree: Tree, folder: Path) -> None:
     for name, (_, mode, _) in tree.files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,11 +35,10 @@ def copy_of(tree: Tree, folder: Path) -> Tree:
             path.chmod(mode)
         else:
             os.symlink(tree.read(name), path)
-    return Tree(folder, tree.files)
 
 
-def thaw(place: Path) -> Tree:
+def thaw(copy: Path) -> Tree:
     try:
-        return Tree(place / "files", json.loads((place / "manifest.json").read_bytes()))
+        return Tree(copy / "files", decode(Manifest, json.loads((copy / "manifest.json").read_bytes())))
     except FileNotFoundError:
-        raise TpustackError(f"{place} was deleted during this update. Run `pulumi up` again.") from None
+        raise TpustackError(f"{copy} was deleted during this update. Run `pulumi up` again.") from None

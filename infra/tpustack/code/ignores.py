@@ -55,7 +55,11 @@ def _token(token: str) -> str:
         return re.escape(token[-1])
     negated = token[1] in "!^"
     members = "".join(
-        _CLASSES.get(name, "/") if name else re.escape(low) + f"-{re.escape(high)}" * (high > low)
+        _CLASSES.get(name, "/") if name else _span(low, high)
         for name, low, high in _MEMBER.findall(token[1 + negated : -1])
     )
-    return f"(?!/)[{'^' * negated}{members}]"
+    return f"(?!/)[^{members}]" if negated else f"(?!/)[{members}]"
+
+
+def _span(low: str, high: str) -> str:
+    return f"{re.escape(low)}-{re.escape(high)}" if high > low else re.escape(low)

@@ -15,11 +15,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tpustack.code.ignores import IgnoreFile
+from tpustack.core.digests import digest_of
 from tpustack.core.errors import ConfigError, TpustackError
-from tpustack.core.files import digest_of, user_cache, write_private
+from tpustack.core.files import user_cache, write_private
+from tpustack.core.spec import Manifest
 
 MAX_BYTES = 1000 * 10**6
 MAX_FILES = 100_000
@@ -28,7 +30,6 @@ _LINK = 0
 _BATCH_BYTES = 2 << 20
 _PACKERS = 4
 
-Manifest = dict[str, list[Any]]  # path: [content hash, mode, size], as the agent's `code` module reads it
 _Ignores = list[tuple[str, int, IgnoreFile]]  # a path's prefix to add, how much of it to drop, and the patterns
 
 
@@ -42,7 +43,7 @@ class Tree:
         return digest_of(self.files)
 
     def read(self, name: str) -> bytes:
-        """The content that the manifest names, whatever has happened to the file since."""
+        """Return the content that the manifest names, whatever has happened to the file since."""
         content_hash, mode, _ = self.files[name]
         with suppress(OSError):
             path = self.folder / name
@@ -52,7 +53,7 @@ class Tree:
         raise TpustackError(f"{name} changed while it was being sent. Launch again.")
 
     def pack(self, names: list[str], file: IO[bytes]) -> None:
-        """One tar archive, as a series of gzip members that are compressed on several cores."""
+        """Write one tar archive, as a series of gzip members that are compressed on several cores."""
         batches: dict[int, list[str]] = {}
         size = 0
         for name in {self.files[name][0]: name for name in names}.values():
@@ -75,7 +76,7 @@ class Tree:
 
 
 def scan(folder: Path, remember: bool = False) -> Tree:
-    """With `remember`, hashes are kept for next time, so that only changed files are read."""
+    """List and hash a folder. With `remember`, hashes are kept so that only changed files are read again."""
     found = dict(_limited(folder, _walk(str(folder), "", _inherited_ignores(folder))))
     cache_file = user_cache() / "hashes" / f"{digest_of(str(folder))}.json"
     known: dict[str, list[str]] = {}
@@ -89,7 +90,7 @@ def scan(folder: Path, remember: bool = False) -> Tree:
             entry = [stamp, _hash(f"{folder}/{name}", is_link)]
         if facts.st_ctime < settled:
             fresh[name] = entry
-        files[name] = [entry[1], _LINK if is_link else _mode(facts.st_mode), facts.st_size]
+        files[name] = (entry[1], _LINK if is_link else _mode(facts.st_mode), facts.st_size)
     if remember and fresh != known:
         write_private(cache_file, json.dumps(fresh))
     return Tree(folder, files)
@@ -119,7 +120,7 @@ def _patterns(path: str) -> IgnoreFile | None:
 
 
 def _inherited_ignores(folder: Path) -> _Ignores:
-    """The patterns of the repository around the folder, unless they would leave out the folder itself."""
+    """Return the patterns of the repository around the folder, unless they would leave out the folder itself."""
     top = next((above for above in (folder, *folder.parents) if (above / ".git").exists()), folder)
     files = [(top, ".git/info/exclude")] + [
         (p, ".gitignore") for p in reversed(folder.parents) if p.is_relative_to(top)
@@ -143,7 +144,7 @@ def _walk(root: str, inside: str, ignores: _Ignores) -> Iterator[tuple[str, os.s
         ignores = [*ignores, ("", len(inside), spec)]
     for entry in entries:
         is_folder = entry.is_dir(follow_symlinks=False)
-        name = inside + entry.name + "/" * is_folder
+        name = f"{inside}{entry.name}/" if is_folder else inside + entry.name
         # A stack file is no part of the job: editing a label must not restart training.
         is_stack_file = entry.name.startswith("Pulumi.") and entry.name.endswith(".yaml")
         if entry.name in _NEVER_SENT or is_stack_file or _ignored(name, ignores):

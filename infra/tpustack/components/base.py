@@ -17,7 +17,7 @@ from tpustack.gcp.context import Cloud
 R = TypeVar("R", bound=pulumi.CustomResource)
 
 
-class Ours(pulumi.CustomResource):
+class TpustackResource(pulumi.CustomResource):
     """A resource served by tpustack's own plugin."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Foundation:
             "impersonate": stack.impersonate,
             "stack": stack.name,
         }
-        self.claim = Ours(
+        self.claim = TpustackResource(
             "Claim",
             name,
             where | {"create": stack.config.tpu.create},
@@ -55,7 +55,7 @@ class Foundation:
             pulumi.ResourceOptions(parent=parent, provider=self.provider, additional_secret_outputs=["private_key"]),
         )
         self.owner = self.claim.output("owner")
-        self.place = where | {"owner": self.owner, "bucket": plan.bucket}
+        self.location = where | {"owner": self.owner, "bucket": plan.bucket}
         # After Claim, so that a refused edit changes nothing even with --skip-preview.
         options = pulumi.ResourceOptions(parent=parent, version=cloud.gcp_plugin_version, depends_on=[self.claim])
         self.gcp = pulumi_gcp.Provider(name, **_provider_settings(plan, cloud), opts=options)
@@ -96,6 +96,8 @@ class Component(pulumi.ComponentResource):
         self.base.declared[name] = resource
         return resource
 
-    def ours(self, kind: str, inputs: dict[str, Any], outputs: list[str], after: list[pulumi.Resource]) -> Ours:
+    def tpustack(
+        self, kind: str, inputs: dict[str, Any], outputs: list[str], after: list[pulumi.Resource]
+    ) -> TpustackResource:
         options = pulumi.ResourceOptions(parent=self, provider=self.base.provider, depends_on=after)
-        return Ours(kind, self.base.name, self.base.place | inputs, outputs, options)
+        return TpustackResource(kind, self.base.name, self.base.location | inputs, outputs, options)

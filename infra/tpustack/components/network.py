@@ -5,8 +5,8 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
+from tpustack.capacity.access import ssh_sources_to_add
 from tpustack.components.base import Component, Foundation
-from tpustack.gcp.network import IAP_RANGE, network_path, subnetwork_path
 
 
 class Network(Component):
@@ -14,15 +14,15 @@ class Network(Component):
         super().__init__("Network", base)
         config, tpu = base.config.network, base.config.tpu
         self._tag = base.named(lambda names: names.tag)
-        self._path = network_path(config, base.cloud.project)
+        self._path = config.network_path(base.cloud.project)
         self._host = self._path.split("/")[1]
         if base.config.manage.firewall and tpu.create != "existing":
             # All TCP: the frameworks' ports are many, and change between versions.
             self._rule("workers", allows=[{"protocol": "tcp"}], source_tags=[self._tag])
-            if sources := config.allowed_sources + [IAP_RANGE] * (config.access == "iap"):
+            if sources := ssh_sources_to_add(config):
                 self._rule("ssh", allows=[{"protocol": "tcp", "ports": ["22"]}], source_ranges=sources)
         if config.nat:
-            self._nat(tpu.region, subnetwork_path(config, base.cloud.project, tpu.region))
+            self._nat(tpu.region, config.subnetwork_path(base.cloud.project, tpu.region))
         self.register_outputs({})
 
     def _rule(self, purpose: str, **traffic: Any) -> None:

@@ -8,7 +8,7 @@ import pulumi_gcp as gcp
 from tpustack.capacity.spec import SliceSpec, node_body
 from tpustack.components.base import Component, Foundation
 from tpustack.components.identity import Identity
-from tpustack.core.files import digest_of
+from tpustack.core.digests import digest_of
 
 
 class Tpu(Component):
@@ -18,7 +18,7 @@ class Tpu(Component):
         retained = config.bucket and (config.bucket.retain or config.bucket.existing)
         foundation = digest_of(sorted(base.declared), config.tpu.service_account)
         # After every gcp resource: it is then deleted first, and no failing delete of theirs can shield the TPU.
-        sweep = self.ours(
+        sweep = self.tpustack(
             "Sweep",
             {
                 "zones": config.tpu.zone,
@@ -44,7 +44,7 @@ class Tpu(Component):
             "foundation_changed": sweep.output("foundation_changed"),
             "private_key": base.claim.output("private_key"),
         }
-        self.slice = self.ours("Slice", spec | more, ["pod", "status", "name", "zone"], [sweep, *node])
+        self.slice = self.tpustack("Slice", spec | more, ["pod", "status", "name", "zone"], [sweep, *node])
         self.register_outputs({})
 
     def _direct_node(self, spec: dict[str, Any], sweep: pulumi.Resource) -> pulumi.Resource:

@@ -5,12 +5,12 @@ from typing import Any
 import pulumi
 
 from tpustack.code import frozen
-from tpustack.components.base import Component, Foundation, Ours
+from tpustack.components.base import Component, Foundation, TpustackResource
 from tpustack.components.registry import Registry
 
 
 class Training(Component):
-    def __init__(self, base: Foundation, slice_: Ours, registry: Registry, launcher: str) -> None:
+    def __init__(self, base: Foundation, slice_: TpustackResource, registry: Registry) -> None:
         super().__init__("Training", base)
         plan, job = base.plan, base.plan.job
         inputs: dict[str, Any] = {}
@@ -18,22 +18,18 @@ class Training(Component):
             code = frozen.location(plan.stack.name, job.code)
             inputs = {"job": job.model_dump(exclude_defaults=True), "code": code, "repository": registry.url}
             if job.build:
-                inputs["image"] = self.ours("Image", inputs, ["image"], [*base.services, *registry.made]).output(
+                inputs["image"] = self.tpustack("Image", inputs, ["image"], [*base.services, *registry.made]).output(
                     "image"
                 )
             if secrets := {name: value for name, value in plan.stack.secrets.items() if name in job.secrets}:
                 inputs["secrets"] = pulumi.Output.secret(secrets)
         inputs |= {"pod": slice_.output("pod"), "private_key": base.claim.output("private_key")}
-        setup = self.ours("Setup", inputs | {"policy": plan.policy.model_dump()}, [], [slice_])
+        inputs["create"] = base.config.tpu.create
+        setup = self.tpustack("Setup", inputs | {"policy": plan.policy.model_dump()}, [], [slice_])
         self.state: dict[str, pulumi.Output[Any]] | None = None
         if job:
             config = base.config.job
-            how = {
-                "wait": config.wait,
-                "stall_limit": config.stall_limit,
-                "launcher": launcher,
-                "declared": plan.declared(),
-            }
-            running = self.ours("Job", inputs | how, ["name", "attempt", "status"], [setup])
+            how = {"wait": config.wait, "stall_limit": config.stall_limit}
+            running = self.tpustack("Job", inputs | how, ["name", "attempt", "status"], [setup])
             self.state = {key: running.output(key) for key in ("name", "attempt", "status")}
         self.register_outputs({})

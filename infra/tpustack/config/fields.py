@@ -14,8 +14,7 @@ from pydantic import (
 )
 
 from tpustack.config.document import InvalidKeyError, suggestion
-
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+from tpustack.core.durations import parse_duration
 
 
 class Section(BaseModel):
@@ -48,25 +47,6 @@ def matching(pattern: str, wanted: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
-
-
-def parse_duration(text: object) -> float:
-    compact = re.sub(r"\s", "", str(text).lower())
-    part = r"(\d+(?:\.\d+)?)([dhms])"
-    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(part, compact))
-    if not re.fullmatch(f"(?:{part})+", compact) or not 0 < seconds < 1e9:
-        raise ValueError(f"{text!r} is not a duration. Write it with units, such as 45s, 90m, 1h30m or 2d")
-    return seconds
-
-
-def format_duration(seconds: float) -> str:
-    """At most two units, such as 1h30m."""
-    rest, parts = round(seconds), []
-    for unit, size in _UNITS.items():
-        count, rest = divmod(rest, size)
-        if count:
-            parts.append(f"{count}{unit}")
-    return "".join(parts[:2]) or "0s"
 
 
 def _variable_value(value: object) -> object:

@@ -1,14 +1,9 @@
-"""The names and labels of what a stack makes. Stored state depends on them, so they never change."""
+"""The names of what a stack makes. Stored state depends on them, so they never change."""
 
 import re
 from dataclasses import dataclass
 
-from tpustack.core.files import digest_of
-
-OWNER_LABEL = "tpustack-owner"
-STACK_LABEL = "tpustack-stack"
-CREATOR_LABEL = "tpustack-creator"
-HARDWARE_LABEL = "tpustack-hardware"
+from tpustack.core.digests import digest_of
 
 
 def slug(text: str, limit: int = 63) -> str:

@@ -49,20 +49,20 @@ def _on(resource: str, verbs: str) -> list[str]:
     return [f"{resource}.{verb}" for verb in verbs.split()]
 
 
-def user_needs(config: StackConfig, os_login: bool) -> list[Need]:
-    """What whoever runs `pulumi up` must be allowed."""
+def user_needs(config: StackConfig, os_login: bool, tpu_permissions: list[str]) -> list[Need]:
+    """List what whoever runs `pulumi up` must be allowed, given what the stack's back end needs."""
     buys, bucket, registry = config.tpu.create != "existing", config.bucket, config.registry
-    nodes = _on("tpu.nodes", "get list update" + " create delete" * buys) + _on("tpu.operations", "get")
+    grant = " setIamPolicy" if makes_grants(config) else ""
     objects = _on("storage.objects", "create delete get list")
-    buckets = _on("storage.buckets", "create get list" + " setIamPolicy" * makes_grants(config))
-    repositories = _on("artifactregistry.repositories", "create delete" + " setIamPolicy" * makes_grants(config))
+    buckets = _on("storage.buckets", f"create get list{grant}")
+    repositories = _on("artifactregistry.repositories", f"create delete{grant}")
     upload = _on("artifactregistry.repositories", "uploadArtifacts")
     firewalls = _on("compute.firewalls", "create delete get") + _on("compute.networks", "updatePolicy")
     routers = _on("compute.routers", "create delete get update")
     apis, accounts = _on("serviceusage.services", "enable list"), _on("iam.serviceAccounts", "create delete get")
     policy, roles = _on("resourcemanager.projects", "getIamPolicy setIamPolicy"), _on("iam.roles", "create delete get")
     needs = [
-        (True, Need("manage TPUs", "roles/tpu.admin", nodes)),
+        (True, Need("manage TPUs", "roles/tpu.admin", tpu_permissions)),
         (
             buys or os_login,
             Need(

@@ -6,10 +6,11 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from tpustack.config import catalog
-from tpustack.config.fields import format_duration, one_or_many
+from tpustack.config.fields import one_or_many
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import PREFIX
 from tpustack.config.workload import Workload
+from tpustack.core.durations import format_duration
 
 Schema = dict[str, Any]
 _DIALECT = {"$schema": GenerateJsonSchema.schema_dialect}

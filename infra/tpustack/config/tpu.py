@@ -175,7 +175,7 @@ class TpuConfig(Section):
         if generation:
             flex = self.capacity == "flex-start"
             zones = (generation.flex_start_zones if flex else generation.zones).split()
-            what = hardware.family + " flex-start" * flex
+            what = f"{hardware.family} flex-start" if flex else hardware.family
             known = ", ".join(zones) or "none"
             unknown = [zone for zone in self.zone if zone not in zones]
             found += [("zone", f"{zone} is not known to offer {what}. Known zones: {known}") for zone in unknown]

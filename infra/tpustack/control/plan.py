@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from tpustack.capacity.spec import Policy
 from tpustack.code.tree import Tree, scan
 from tpustack.config import names
 from tpustack.config.catalog import PRICE_SOURCE
@@ -15,7 +15,6 @@ from tpustack.environment import frameworks
 from tpustack.environment.image import build_digest
 from tpustack.environment.job import JobSpec
 from tpustack.environment.requirements import read_packages
-from tpustack.store.records import Policy
 
 
 @dataclass(frozen=True)
@@ -36,14 +35,8 @@ class Plan:
     @property
     def policy(self) -> Policy:
         job = self.stack.config.job
-        return Policy(ttl=job.ttl, teardown=job.teardown, retries=job.retries, digest=self.job and self.job.digest)
-
-    def declared(self) -> dict[str, Any]:
-        """The stack as a snapshot keeps it. Waiting is the client's business, and no part of it."""
-        config = self.stack.config.model_dump(mode="json", exclude_defaults=True, exclude={"job": {"wait", "env"}})
-        account = {"project": self.stack.project, "impersonateServiceAccount": self.stack.impersonate}
-        config = {key: value for key, value in config.items() if value or key in ("bucket", "registry")}
-        return {"config": config, "gcp": self.stack.gcp | {key: value for key, value in account.items() if value}}
+        limits = job.model_dump(include={"teardown", "retries", "preemption_retries"})
+        return Policy(ttl=job.ttl, digest=self.job and self.job.digest, **limits)
 
     def warnings(self) -> list[str]:
         config = self.stack.config
@@ -97,7 +90,8 @@ def workload_folder(root: Path, stack: Stack) -> Path:
 
 def _job_spec(stack: Stack, workload: Workload, folder: Path, tree: Tree) -> JobSpec:
     name, _, version = (part.strip() for part in workload.framework.replace("_", "-").partition("=="))
-    version += ".0" * (version.count(".") == 1)
+    if version.count(".") == 1:
+        version += ".0"
     variables = workload.env | stack.config.job.env
     container, build = workload.container, None
     if container and container.dockerfile:

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tpustack.capacity.access import network_problems
+from tpustack.capacity.access import network_problems, ssh_sources_to_add
+from tpustack.capacity.cloud_tpu import open_backend
 from tpustack.config.permissions import services, user_needs
 from tpustack.config.stack import StackConfig
 from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
 from tpustack.gcp.context import Cloud
 from tpustack.gcp.errors import ApiError, Kind
-from tpustack.gcp.network import IAP_RANGE, NetworkApi, SshRules, network_path
+from tpustack.gcp.network import NetworkApi, SshRules
 from tpustack.gcp.project import ProjectApi
 from tpustack.gcp.tpu import TpuApi
 
-_PATIENCE = 10  # seconds: somebody is watching, and can ask again
+_API_RETRY = 10  # seconds: somebody is watching, and can ask again
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _PlannedNetwork(NetworkApi):
 
 class Readiness:
     def __init__(self, cloud: Cloud, config: StackConfig, progress: Progress) -> None:
-        cloud = replace(cloud, timing=replace(cloud.timing, api_retry=min(_PATIENCE, cloud.timing.api_retry)))
+        cloud = cloud.retrying_for(_API_RETRY)
         self._cloud = cloud
         self._config = config
         self._project = ProjectApi(cloud, progress)
@@ -75,7 +76,7 @@ class Readiness:
         try:
             email = self._networks.caller()
         except TpustackError as error:
-            if isinstance(error, ApiError) and error.kind in (Kind.UNAUTHENTICATED, Kind.PASSING):
+            if isinstance(error, ApiError) and error.kind in (Kind.UNAUTHENTICATED, Kind.TRANSIENT):
                 return Finding("failed", "credentials", str(error))
             return Finding("ok", "credentials", "found, though they do not say whose they are")
         self._member = f"{'serviceAccount' if email.endswith('.gserviceaccount.com') else 'user'}:{email}"
@@ -104,10 +105,11 @@ class Readiness:
             yield Finding("failed", "OS Login", "it is on, but its API is off.", [fix])
 
     def _permissions(self) -> Iterator[Finding]:
-        host = network_path(self._config.network, self._cloud.project).split("/")[1]
+        host = self._config.network.network_path(self._cloud.project).split("/")[1]
+        backend = open_backend(self._config.tpu.create, self._cloud, owner="")
         needs = [
             (need, host if need.on_network else self._cloud.project)
-            for need in user_needs(self._config, self._os_login)
+            for need in user_needs(self._config, self._os_login, backend.permissions())
         ]
         asked = sorted({name for need, _ in needs for name in need.permissions})
         held = {project: self._project.held(project, asked) for project in {project for _, project in needs}}
@@ -116,7 +118,8 @@ class Readiness:
             if missing := [name for name in need.permissions if name not in held[project]]:
                 complete = False
                 text = f"to {need.purpose} you lack {', '.join(missing)}."
-                text += " A grant on the resource itself would not show here." * need.narrower
+                if need.narrower:
+                    text += " A grant on the resource itself would not show here."
                 text += f" Set {need.switch}, or have this run:" if need.switch else " Have this run:"
                 fix = f"gcloud projects add-iam-policy-binding {project} --member={self._member} --role={need.role}"
                 yield Finding("warning" if need.narrower else "failed", "permissions", text, [fix])
@@ -126,7 +129,7 @@ class Readiness:
     def _network(self) -> Iterator[Finding]:
         config, network = self._config, self._config.network
         if config.manage.firewall and config.tpu.create != "existing":
-            self._networks.planned = network.allowed_sources + [IAP_RANGE] * (network.access == "iap")
+            self._networks.planned = ssh_sources_to_add(network)
         faults, doubts = network_problems(
             self._networks, self._cloud.project, network, config.tpu.zone, config.tpu.tags
         )

@@ -1,57 +1,120 @@
-"""What `watch` does next, decided from what it sees. No calls are made here."""
+"""One pass of recovery: look at the slice and the records, ask the policy, and take one step of buying if it says so.
 
-from dataclasses import dataclass
-from typing import Literal
+All that a pass must remember is in the bucket, so its process can be killed at any moment. What may be bought, and how
+often, is given by the caller from Pulumi's state. This module and all that it imports are standard library.
+"""
 
-from tpustack.config.stack import JobConfig
-from tpustack.store.records import JobRecord, Release
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
-_ENDED_BY_SIGTERM = 143
+from tpustack.capacity import sweep
+from tpustack.capacity.backend import Backend, Order, SliceStatus
+from tpustack.capacity.locate import locate
+from tpustack.capacity.purchase import Buyer, Purchase
+from tpustack.core.codec import FORMAT
+from tpustack.core.errors import TpustackError
+from tpustack.core.policy import Action, Decision, Observed, decide, lost_attempt
+from tpustack.core.records import Attempt, Desired, Intent, Limits
+from tpustack.gcp.errors import ApiError, Kind
+from tpustack.store.lease import Lease
+from tpustack.store.records import Records
 
 
 @dataclass(frozen=True)
-class Sighting:
-    digest: str  # of the last snapshot's job
-    config: JobConfig
-    record: JobRecord | None
-    release: Release | None
-    nodes: list[str] | None  # the ids of the slice's nodes; None unless it is ready
-    since_record: float  # seconds since the record was written
-    notice_patience: float  # from a preemption notice until the slice is gone
-    setup_patience: float  # for a relaunch that has stopped the old job to start the new one
+class WatchRecord:
+    """`watch.json`: how the recovery of one job stands."""
+
+    job_id: str = ""
+    purchase: Purchase = field(default_factory=Purchase)
+    failures: int = 0  # recoveries in a row that failed for a reason that waiting does not mend
+    last_error: str = ""
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
-class Decision:
-    action: Literal["wait", "recover", "succeed", "give up"]
-    why: str
+class Situation:
+    desired: Desired
+    attempt: Attempt | None
+    slice: SliceStatus
+    decision: Decision
 
 
-def decide(seen: Sighting) -> Decision:
-    record = seen.record if seen.record and seen.record.digest == seen.digest else None
-    if record and record.status == "succeeded":
-        return Decision("succeed", record.describe())
-    if seen.release:
-        return Decision("give up", f"The slice released itself ({seen.release.reason}) and is not bought again.")
-    if not record:
-        # A launch stores its snapshot just before it starts; one that never starts is finished by us.
-        return Decision("recover", "The last launch did not start.")
-    if record.status == "stopped":
-        return Decision("succeed", f"{record.describe()} A stopped job is left alone.")
-    # The shutdown of a preempted worker can end the trainer before the agent has heard the notice.
-    recent = seen.since_record < seen.notice_patience
-    perhaps_preempted = recent and (seen.nodes != record.nodes or record.code == _ENDED_BY_SIGTERM)
-    if record.status == "failed" and not perhaps_preempted:
-        if record.failures >= seen.config.retries:
-            return Decision("give up", f"{record.describe()} No retry is left (job.retries: {seen.config.retries}).")
-        return Decision("recover", f"{record.describe()} Retry {record.failures + 1} of {seen.config.retries}.")
-    if seen.nodes == record.nodes:
-        if record.status == "running" or (record.status == "replaced" and seen.since_record < seen.setup_patience):
-            return Decision("wait", record.describe())
-        if record.status in ("preempted", "failed") and recent:
-            return Decision("wait", f"{record.describe()} Waiting for the slice to go.")
-    budget = seen.config.preemption_retries
-    what = record.describe() if seen.nodes == record.nodes else "The slice was lost."
-    if record.preemptions >= budget:
-        return Decision("give up", f"{what} No retry is left (job.preemption_retries: {budget}).")
-    return Decision("recover", f"{what} Recovery {record.preemptions + 1} of at most {budget}.")
+class Recovery:
+    def __init__(self, backend: Backend, records: Records, order: Order, limits: Limits) -> None:
+        self.order = order
+        self.has_filed = False  # whether this process has made a request
+        self._backend = backend
+        self._records = records
+        self._limits = limits
+        self._lease = Lease(records)
+        self._name = records.layout.of_owner("watch.json")
+
+    def look(self) -> Situation:
+        """Observe and decide. Whoever finds an attempt's slice gone also gives it its ending."""
+        while True:
+            before = self._read()[1]
+            status = locate(self._backend, self.order.name, self.order.known_zones)
+            # Read after the look at the slice, which writes both before it goes.
+            (desired, attempt), release = self._read(), self._records.release()
+            if not attempt or (before and before.id == attempt.id):  # otherwise its slice may be newer than our look
+                break
+        # A node under repair may come back, so its job is judged once it has.
+        nodes = status.node_ids if status.nodes and not status.lost else None
+        if attempt and not attempt.ending and attempt.nodes != nodes:
+            attempt = self._records.save_ending(lost_attempt(attempt))
+        window = self._backend.cloud.timing.provisional
+        return Situation(
+            desired, attempt, status, decide(desired, self._limits, Observed(attempt, nodes, release), window)
+        )
+
+    def _read(self) -> tuple[Desired, Attempt | None]:
+        # The record goes only with its bucket, which goes only with the stack.
+        desired = self._records.read_desired().record or Desired(intent=Intent.GO)
+        return desired, self._records.latest_attempt(desired.job.id) if desired.job else None
+
+    def record(self, job_id: str) -> WatchRecord:
+        stored = self._records.read(self._name, WatchRecord)
+        return stored if stored and stored.job_id == job_id else WatchRecord(job_id)
+
+    def save(self, record: WatchRecord, before: WatchRecord) -> None:
+        if record != before:
+            self._records.write(self._name, record)
+
+    def is_declared(self, desired: Desired) -> bool:
+        """Whether our order is for the slice that `pulumi up` last declared. Format 1 recorded none."""
+        return desired.hardware in ("", self.order.hardware)
+
+    def buy(self, job_id: str) -> None:
+        """Take one step towards a slice for this job. A purchase that fails is begun afresh by the next step."""
+
+        @contextmanager
+        def guard() -> Iterator[bool]:
+            with self._lease.take() as held:
+                now = self.look() if held else None
+                is_same_job = now is not None and now.desired.job is not None and now.desired.job.id == job_id
+                yield bool(now and is_same_job and now.decision.action is Action.BUY and self.is_declared(now.desired))
+
+        record = self.record(job_id)
+        buyer = Buyer(self._backend, self.order, record.purchase, may_replace=False, guard=guard)
+        try:
+            buyer.step()
+        except TpustackError as error:
+            if not (isinstance(error, ApiError) and error.kind is Kind.TRANSIENT):
+                buyer.purchase = Purchase(filed=buyer.purchase.filed)
+            raise
+        finally:
+            self.has_filed = self.has_filed or buyer.purchase.filed
+            self.save(replace(record, purchase=buyer.purchase), record)
+
+    def cancel_purchase(self) -> bool:
+        """Take one step in deleting a slice that we asked for and no longer want. Returns whether it is gone."""
+        with self._lease.take() as held:
+            if not held:
+                return False
+            if self._read()[0].intent is Intent.RUN:  # a person has taken it over
+                return True
+            found = sweep.existing(self._backend, self._backend.list_owned(self.order.known_zones))
+            if found:
+                sweep.advance_deletion(self._backend, found[0], None, 0)
+            return not found

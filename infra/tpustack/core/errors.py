@@ -10,8 +10,15 @@ class ConfigError(TpustackError):
 
 
 class CancelledError(TpustackError):
-    """The user interrupted a wait."""
+    """The user, or a newer request, interrupted a wait."""
 
 
 class SliceLostError(TpustackError):
     """The TPU went away while it was in use."""
+
+
+class NewerFormatError(TpustackError):
+    """Something was stored by a later release."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(f"{where} was written by a newer tpustack. Upgrade tpustack.")

@@ -1,17 +1,13 @@
 """Small helpers for files on the client."""
 
-import hashlib
-import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from tpustack.core.errors import ConfigError
-
-
-def digest_of(*values: object) -> str:
-    """A stable name for JSON-like values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def write_private(path: Path, text: str) -> None:
@@ -23,12 +19,25 @@ def write_private(path: Path, text: str) -> None:
     os.replace(draft, path)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of `path` once it is whole, so that a failure leaves an earlier copy alone."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".tpustack-{os.urandom(6).hex()}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpustack"
 
 
 def project_root() -> Path:
-    """The nearest folder at or above the current one that holds Pulumi.yaml."""
+    """Return the nearest folder at or above the current one that holds Pulumi.yaml."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if (folder / "Pulumi.yaml").is_file():

@@ -1,8 +1,10 @@
 """How long-running code reports to whoever started it, and learns that it was cancelled."""
 
+from __future__ import annotations
+
 import threading
 import time
-from collections.abc import Iterator
+from typing import Iterator
 
 from tpustack.core.errors import CancelledError
 
@@ -14,13 +16,13 @@ class Progress:
         self.cancelled = cancelled or threading.Event()
 
     def status(self, text: str) -> None:
-        """What is happening now; the next status replaces it."""
+        """Show what is happening now. The next status replaces it."""
 
     def note(self, text: str) -> None:
-        """Something that stays on the screen."""
+        """Show something that stays on the screen."""
 
     def warn(self, text: str) -> None:
-        """Something that the user should act on."""
+        """Show something that the user should act on."""
 
     def sleep(self, seconds: float) -> None:
         if self.cancelled.wait(seconds):

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from tpustack.code.tree import Tree
 from tpustack.config.names import slug
+from tpustack.core.digests import digest_of
 from tpustack.core.errors import TpustackError
-from tpustack.core.files import digest_of
 from tpustack.core.progress import Progress
 from tpustack.environment.job import JobSpec
 from tpustack.gcp.context import Cloud
 
 
 def build_digest(tree: Tree, dockerfile: str) -> str:
-    """Covers the Dockerfile and what it takes from the code, so that other edits need no rebuild."""
+    """Return a digest of the Dockerfile and what it takes from the code, so that other edits need no rebuild."""
     text = re.sub(r"\\\r?\n", " ", tree.read(dockerfile).decode(errors="replace"))
     patterns = [dockerfile, ".dockerignore"]
     for arguments in re.findall(r"(?im)^\s*(?:COPY|ADD)\s+(?!.*--from=)(?:--\S+\s+)*(.+)", text):
@@ -40,24 +40,8 @@ def find_engine(cloud: Cloud) -> str:
     raise TpustackError("Building a Dockerfile needs docker or podman on this machine. Install one, or name an image.")
 
 
-def by_digest(reference: str, known: list[str]) -> str:
-    """`reference` with a digest for its tag, from the `RepoDigests` that an engine lists for it."""
-    if "@" in reference:
-        return reference
-    name = re.sub(r":[^:/]*$", "", reference)
-    entries = (entry.partition("@") for entry in known)
-    digests = [digest for repository, _, digest in entries if _short(repository) == _short(name)]
-    if not digests:
-        raise TpustackError(f"The registry gave no digest for {reference}, so workers could differ. Name it by digest.")
-    return f"{name}@{digests[0]}"
-
-
-def _short(name: str) -> str:
-    return name.removeprefix("docker.io/").removeprefix("library/")
-
-
 def build_and_push(cloud: Cloud, job: JobSpec, tree: Tree, repository: str, progress: Progress) -> str:
-    """Returns the image by digest."""
+    """Build and push the image, and return its reference by digest."""
     assert job.container and job.container.dockerfile
     engine, tag = find_engine(cloud), f"{repository}/{slug(job.name)}:{job.build}"
     dockerfile = str(tree.folder / job.container.dockerfile)
@@ -80,7 +64,7 @@ def build_and_push(cloud: Cloud, job: JobSpec, tree: Tree, repository: str, prog
 
 
 def _run(what: str, command: list[str], progress: Progress, text: str = "") -> str:
-    """Runs to its end, or is ended on cancellation. Returns the end of its output."""
+    """Run a command to its end, or until it is cancelled. Returns the end of its output."""
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as process,

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict
 
+from tpustack.config.stored import Stored
 from tpustack.config.workload import Container, Source
+from tpustack.core.digests import digest_of
 from tpustack.core.errors import ConfigError
-from tpustack.core.files import digest_of
-from tpustack.store.records import Stored
 
 _ENVIRONMENT = {"framework", "version", "python", "apt", "source", "packages", "install", "setup", "container", "build"}
 

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from tpustack.code.tree import Tree
 from tpustack.config.document import InvalidKeyError, read_text
 from tpustack.config.workload import Workload
-from tpustack.core.files import digest_of
+from tpustack.core.digests import digest_of
 from tpustack.environment.job import Packages
 
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[ =]*(\S+)")

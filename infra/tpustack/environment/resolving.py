@@ -10,6 +10,7 @@ from uv import find_uv_bin
 
 from tpustack.code.tree import Tree
 from tpustack.core.errors import TpustackError
+from tpustack.core.spec import Step
 from tpustack.environment import steps
 from tpustack.environment.frameworks import framework
 from tpustack.environment.job import JobSpec
@@ -19,7 +20,7 @@ _PLATFORM = "x86_64-manylinux_2_31"  # Ubuntu 20.04, the oldest runtime image
 
 
 def resolve_for_worker(job: JobSpec, tree: Tree, has_chips: bool) -> str:
-    """A one-line summary of the lock."""
+    """Resolve the requirements, and return a one-line summary of the lock."""
     if job.container:
         return "nothing to resolve: the image brings its own packages"
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,10 +41,11 @@ def resolve_for_worker(job: JobSpec, tree: Tree, has_chips: bool) -> str:
     pins = [line for line in lock.splitlines() if not line.startswith("-") or line.startswith("-e")]
     names = {name.replace("_", "-") for name in (*framework(job.framework).distributions, "libtpu")}
     shown = [pin for pin in pins if re.split(r"[=\s]", pin)[0] in names]
-    return f"{len(pins)} packages for {_PLATFORM}" + f": {', '.join(shown)}" * bool(shown)
+    summary = f"{len(pins)} packages for {_PLATFORM}"
+    return f"{summary}: {', '.join(shown)}" if shown else summary
 
 
-def _run(step: steps.Step, more: list[str], job: JobSpec, home: Path, start: Path) -> str:
+def _run(step: Step, more: list[str], job: JobSpec, home: Path, start: Path) -> str:
     for name, text in {**step.files, "result": ""}.items():
         (home / name).write_text(text)
     ours = {"UV": find_uv_bin(), "STEP": str(home), "RESULT": str(home / "result"), "TPUSTACK_POLL": "1"}

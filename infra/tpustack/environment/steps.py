@@ -1,12 +1,11 @@
-"""Set-up as a list of steps: a script, its data, and a digest that covers it and every step before it."""
+"""The steps of set-up, each a script with its arguments and files."""
 
 import re
-from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from tpustack.agent.wire import Json
-from tpustack.core.files import digest_of
+from tpustack.core.digests import digest_of
+from tpustack.core.spec import Step
 from tpustack.environment.frameworks import framework
 from tpustack.environment.job import JobSpec
 from tpustack.gcp.context import WorkerTraits
@@ -14,27 +13,6 @@ from tpustack.gcp.context import WorkerTraits
 UV = "uv==0.13.15"
 TPU_LIBRARIES = ["libtpu", "libtpu-nightly"]
 _GOOGLE_REGISTRY = re.compile(r"[\w.-]+\.pkg\.dev|([\w-]+\.)?gcr\.io")
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    script: str
-    arguments: list[str] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)
-    interruptible: bool = True
-    memo: Json = field(default_factory=dict)  # kept with the worker's record of the step
-    digest: str = ""
-
-    def after(self, previous: str) -> "Step":
-        # Not our own script or hook: upgrading tpustack must not stop a running job to set up again.
-        return replace(self, digest=digest_of(previous, self.name, self.arguments, self.memo))
-
-    def remembering(self, **memo: str) -> "Step":
-        return replace(self, memo=memo)
-
-    def dump(self) -> Json:
-        return asdict(self)
 
 
 @cache
@@ -48,7 +26,7 @@ def startup_step() -> Step:
 
 
 def base_steps(job: JobSpec, traits: WorkerTraits) -> list[Step]:
-    """What comes before the requirements can be resolved."""
+    """Return the steps that come before the requirements can be resolved."""
     steps = []
     if job.python:
         wanted = [job.python, job.spare_pythons] if job.spare_pythons else [job.python]
@@ -67,7 +45,7 @@ def source_step(job: JobSpec) -> Step:
 
 
 def lock_key(job: JobSpec, repository: str | None) -> str:
-    """Names the question that a lock answers."""
+    """Return the digest of everything that decides the resolved requirements, or the image."""
     if job.container:
         return digest_of(job.container.image, job.build, job.build and repository)
     asked = {"framework", "version", "python", "source", "packages", "install"}
@@ -91,9 +69,9 @@ def pull_step(image: str, repository: str | None, patient_tries: int) -> Step:
     return Step("pull", script("pull"), [image, str(patient_tries if ours else 3), login])
 
 
-def install_step(job: JobSpec, lock: str, traits: WorkerTraits) -> Step:
+def install_step(job: JobSpec, traits: WorkerTraits) -> Step:
     chosen = framework(job.framework)
-    files = {"lock.txt": lock, "hook.py": traits.site_hook + chosen.site_hook, "finish.py": chosen.finish}
+    files = {"hook.py": traits.site_hook + chosen.site_hook, "finish.py": chosen.finish}
     left_out = [] if traits.has_chips else TPU_LIBRARIES
     return Step("install", script("install"), [job.packages.project or "", *left_out], files)
 
@@ -103,6 +81,6 @@ def user_step(commands: str) -> Step:
 
 
 def probe_step(name: str, program: str) -> Step:
-    """Runs Python that sets `found`, away from the code, where a folder could shadow the framework."""
+    """Return a step whose Python sets `found`. It runs away from the code, which could shadow the framework."""
     report = "\nimport json, os\nwith open(os.environ['RESULT'], 'w') as file:\n    json.dump(found, file)\n"
     return Step(name, 'cd "$STEP" && exec python3 probe.py', files={"probe.py": program + report})

@@ -1,8 +1,12 @@
 """Everything that differs between Google Cloud and the rehearsal, as values."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Callable, Mapping, Optional, Protocol, Sequence
+
+from tpustack.core.durations import Timing
+from tpustack.core.protocol import CloudAccess
 
 GOOGLE_ENDPOINTS = {
     service: f"https://{service}.googleapis.com"
@@ -13,25 +17,7 @@ IAP_TUNNEL = "gcloud compute start-iap-tunnel {vm} 22 --listen-on-stdin --projec
 
 class Tokens(Protocol):
     def headers(self, renew: bool = False) -> dict[str, str]:
-        """The headers that authenticate a call, `authorization` among them."""
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Intervals and deadlines, in seconds."""
-
-    poll: float = 10
-    api_retry: float = 120
-    settle: float = 420  # how long a new API, account or grant may take to work everywhere
-    provisioning: float = 3 * 3600
-    ssh: float = 300
-    connect: float = 20
-    silence: float = 30  # an agent speaks every second, so this long without a word is a dead link
-    step: float = 3600
-    check: float = 600
-    stale_record: float = 120
-    retry_grace: float = 900  # `teardown: always` waits this long for `watch` to use a remaining retry
-    idle_limit: float = 2 * 3600  # `teardown` frees an idle slice after this long, if no job ended in order
+        """Return the headers that authenticate a call, `authorization` among them."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +44,28 @@ class Cloud:
     use_proxy: bool = True
     route: Route = Route()
     ssh_user: str = "tpustack"
-    timing: Timing = Timing()
+    timing: Timing = field(default_factory=Timing)
     workers: WorkerTraits = WorkerTraits()
     storage_root: str = "gs://"
     registry_host: str = "{region}-docker.pkg.dev"
     container_engines: Sequence[str] = ("docker", "podman")
     gcp_plugin_version: str | None = None
+    ca_file: str | None = None  # the system's certificates by default
+
+    def retrying_for(self, seconds: float) -> Cloud:
+        """Return the same cloud, on which a call that keeps failing gives up after at most this long."""
+        return replace(self, timing=replace(self.timing, api_retry=min(seconds, self.timing.api_retry)))
 
     def bucket_url(self, bucket: str) -> str:
         return self.storage_root + bucket
+
+    def worker_access(
+        self, bucket: str, stack: str, owner: str, zone: str, request: str | None, node: str
+    ) -> CloudAccess:
+        """Return what a worker needs to reach the bucket, and its own slice, by itself."""
+        endpoints = {name: self.endpoints[name] for name in ("storage", "tpu")}
+        url = self.bucket_url(bucket)
+        return CloudAccess(endpoints, self.use_proxy, self.project, bucket, url, stack, owner, zone, request, node)
 
     def repository_url(self, region: str, repository: str) -> str:
         # A domain-scoped project, example.com:name, is two folders in an image's path.
@@ -74,4 +73,4 @@ class Cloud:
 
 
 # (target, project, impersonated account) -> Cloud. The entry points supply it.
-Connect = Callable[[str, str, str | None], Cloud]
+Connect = Callable[[str, str, Optional[str]], Cloud]

@@ -37,6 +37,8 @@ class GoogleTokens:
         except TransportError as error:
             raise TokenServerUnreachableError(str(error)) from None
         except GoogleAuthError as error:
+            if error.retryable:
+                raise TokenServerUnreachableError(str(error)) from None
             fixed = "GOOGLE_OAUTH_ACCESS_TOKEN" in os.environ
             fix = "GOOGLE_OAUTH_ACCESS_TOKEN cannot be renewed; unset it and run" if fixed else "Run"
             raise TpustackError(f"No usable Google credentials ({error}). {fix}: {LOGIN}") from None

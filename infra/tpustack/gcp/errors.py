@@ -1,5 +1,7 @@
 """Sorts Google's errors by what the user, or a retry, can do about them."""
 
+from __future__ import annotations
+
 import re
 from enum import Enum
 from typing import Any
@@ -20,7 +22,8 @@ class Kind(Enum):
     NOT_FOUND = ("Not found", "Check the project and the names in the stack file.")
     CONFLICT = ("The name is taken, or another change is under way", "Try again, or choose another name.")
     NOT_NOW = ("Not possible in the present state", "Try again shortly.")
-    PASSING = ("Google's API is not answering", "Run the same command again.")
+    PRECONDITION = ("The object was changed meanwhile", "Run the same command again.")
+    TRANSIENT = ("Google's API is not answering", "Run the same command again.")
 
 
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 6, 412: 9, 429: 8, 500: 13}
@@ -33,10 +36,11 @@ _BY_CODE = {
     10: Kind.CONFLICT,
     16: Kind.UNAUTHENTICATED,
 }
+_RATE_LIMIT = r"per minute|per second|rate.?limit"
 # Capacity, quota and rate limits share one code, so the words decide. The first match wins.
 _BY_WORDS = (
     (r"no more capacity|insufficient (reserved )?capacity", Kind.CAPACITY),
-    (r"per minute|per second|rate.?limit", Kind.PASSING),
+    (_RATE_LIMIT, Kind.TRANSIENT),
     (r"quota (limit )?'|QuotaFailure|you have reached .* limit|IN_USE_ADDRESSES", Kind.QUOTA),
     (r"has not been used in project|SERVICE_DISABLED", Kind.API_DISABLED),
     (r"permission denied on 'locations/|submit requests into this queue", Kind.ZONE_CLOSED),
@@ -51,15 +55,21 @@ class ApiError(TpustackError):
         self.words = words
         self.code = code
 
+    @property
+    def is_rate_limit(self) -> bool:
+        return bool(re.search(_RATE_LIMIT, self.words, re.IGNORECASE))
+
     @classmethod
-    def from_status(cls, status: dict[str, Any], http_status: int | None = None) -> "ApiError":
-        """From an operation's `error`, or the `error` of an HTTP reply."""
+    def from_status(cls, status: dict[str, Any], http_status: int | None = None) -> ApiError:
+        """Classify an operation's `error`, or the `error` of an HTTP reply."""
         code = _GRPC_CODES.get(http_status, 14 if http_status >= 408 else 3) if http_status else status.get("code", 2)
         if status.get("status") == "FAILED_PRECONDITION":
             code = 9
         words = status.get("message") or f"status {http_status or code}"
+        if http_status == 412:
+            return cls(Kind.PRECONDITION, words, code)
         text = f"{words} {status.get('details', '')}"
         worded = (kind for pattern, kind in _BY_WORDS if re.search(pattern, text, re.IGNORECASE))
-        by_code = _BY_CODE.get(code, Kind.PASSING)
+        by_code = _BY_CODE.get(code, Kind.TRANSIENT)
         # Whatever its words, only this code means gone.
         return cls(by_code if by_code is Kind.NOT_FOUND else next(worded, by_code), words, code)

@@ -1,17 +1,38 @@
-"""JSON over HTTP with fresh tokens, paging, and retries of passing faults."""
+"""JSON over HTTP with fresh tokens, paging, and retries of transient faults."""
 
-from collections.abc import Iterator
-from typing import IO, Any
+from __future__ import annotations
 
-import requests
-import tenacity
+import io
+import json
+import os
+import random
+import time
+from dataclasses import dataclass
+from http.client import HTTPException, HTTPResponse
+from typing import IO, Any, Dict, Iterator, Mapping
+from urllib.parse import urlencode, urlsplit
 
 from tpustack import __version__
+from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
+from tpustack.gcp import connections
 from tpustack.gcp.context import Cloud
 from tpustack.gcp.errors import ApiError, Kind
 
-Json = dict[str, Any]
+Json = Dict[str, Any]
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Response:
+    headers: Mapping[str, str]  # by lowercase name
+    content: bytes  # empty if it went to a file
+
+    def json(self) -> Json:
+        try:
+            return dict(json.loads(self.content)) if self.content else {}
+        except (ValueError, TypeError):
+            raise ApiError(Kind.TRANSIENT, f"The reply is not JSON: {self.content[:100]!r}") from None
 
 
 class Service:
@@ -21,17 +42,14 @@ class Service:
         self.cloud = cloud
         self.progress = progress or Progress()
         self._name = name
-        self._session = requests.Session()
-        self._session.trust_env = cloud.use_proxy
-        self._session.headers["User-Agent"] = f"tpustack/{__version__}"
 
-    def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        response = self.send(method, path, query, json=body)
-        reply: Json = response.json() if response.content else {}
-        return reply
+    def call(self, method: str, path: str, body: Json | None = None, **query: object) -> Json:
+        if body is None:
+            return self.send(method, path, query).json()
+        return self.send(method, path, query, json.dumps(body).encode(), "application/json").json()
 
     def find(self, path: str) -> Json | None:
-        """The resource, or None when the API says 404. No other failure means gone."""
+        """Return the resource, or None when the API says 404. No other failure means gone."""
         try:
             return self.call("GET", path)
         except ApiError as error:
@@ -43,52 +61,99 @@ class Service:
         while True:
             page = self.call("GET", path, **query)
             if page.get("unreachable"):
-                raise ApiError(Kind.PASSING, f"The list leaves out {', '.join(page['unreachable'])}.")
+                raise ApiError(Kind.TRANSIENT, f"The list leaves out {', '.join(page['unreachable'])}.")
             yield from page.get(key, [])
             if not page.get("nextPageToken"):
                 return
             query["pageToken"] = page["nextPageToken"]
 
     def send(
-        self, method: str, path: str, query: Json, upload: IO[bytes] | None = None, **options: Any
-    ) -> requests.Response:
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        body: bytes | IO[bytes] | None = None,
+        content_type: str = "application/octet-stream",
+        sink: IO[bytes] | None = None,
+    ) -> Response:
+        """Make one call, repeating it through transient faults. With a `sink`, the reply is written there."""
         timing = self.cloud.timing
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.kind is Kind.PASSING),
-            wait=tenacity.wait_random_exponential(timing.poll / 10, timing.poll * 2),
-            stop=tenacity.stop_after_delay(timing.api_retry),
-            sleep=self.progress.sleep,
-            before_sleep=lambda _: self.progress.status(f"the {self._name} API is not answering; trying again"),
-            reraise=True,
-        )
         url = f"{self.cloud.endpoints[self._name]}/{path}"
-        return retrying(self._send_once, method, url, upload, {"params": query, **options})
+        if query:
+            url += f"?{urlencode(query, errors='replace')}"
+        upload = io.BytesIO(body) if isinstance(body, bytes) else body
+        deadline, pause = time.monotonic() + timing.api_retry, min(timing.poll / 5, 0.5)
+        while True:
+            try:
+                return self._send_with_token(method, url, upload, content_type, sink)
+            except ApiError as error:
+                if error.kind is not Kind.TRANSIENT or time.monotonic() >= deadline:
+                    raise
+                if not error.is_rate_limit:
+                    self.progress.status(f"the {self._name} API is not answering; trying again")
+            self.progress.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, timing.poll * 2)
 
-    def _send_once(self, method: str, url: str, upload: IO[bytes] | None, options: Json) -> requests.Response:
+    def _send_with_token(
+        self, method: str, url: str, upload: IO[bytes] | None, content_type: str, sink: IO[bytes] | None
+    ) -> Response:
         try:
-            for renew in (False, True):
-                if upload:
-                    upload.seek(0)
-                    options["data"] = upload
-                headers = self.cloud.tokens.headers(renew)
-                # `auth` keeps requests from replacing the token with an entry of ~/.netrc.
-                response = self._session.request(method, url, headers=headers, timeout=60, auth=_as_is, **options)
-                if response.status_code != 401:
-                    break
-        except OSError as error:
-            raise ApiError(Kind.PASSING, f"{type(error).__name__} on the way to {url.split('/')[2]}.") from None
-        if response.ok:
-            return response
-        raise _error_of(response)
+            try:
+                return self._exchange(method, url, self._headers(False, content_type), upload, sink)
+            except ApiError as error:
+                if error.kind is not Kind.UNAUTHENTICATED:
+                    raise
+                return self._exchange(method, url, self._headers(True, content_type), upload, sink)
+        except (OSError, HTTPException) as error:
+            raise ApiError(Kind.TRANSIENT, f"{type(error).__name__} on the way to {urlsplit(url).netloc}.") from None
+
+    def _headers(self, renew: bool, content_type: str) -> dict[str, str]:
+        ours = {"User-Agent": f"tpustack/{__version__}", "Content-Type": content_type}
+        return {**self.cloud.tokens.headers(renew), **ours}
+
+    def _exchange(
+        self, method: str, url: str, headers: dict[str, str], upload: IO[bytes] | None, sink: IO[bytes] | None
+    ) -> Response:
+        body = None
+        if upload:
+            size = upload.seek(0, os.SEEK_END)
+            headers["Content-Length"], body = str(size), _first_bytes(upload, size)
+        with connections.request(self.cloud, method, url, headers, body) as reply:
+            succeeded = 200 <= reply.status < 300
+            content = _copy(reply, sink) if sink and succeeded else reply.read()
+        if not succeeded:
+            raise _error_of(reply.status, content)
+        return Response({name.lower(): value for name, value in reply.getheaders()}, content)
 
 
-def _as_is(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    return request
+def _first_bytes(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield exactly as many bytes as were announced, though a job may still be writing the file."""
+    file.seek(0)
+    while size:
+        chunk = file.read(min(size, _CHUNK_BYTES))
+        if not chunk:
+            raise OSError("the file shrank while it was being sent")
+        size -= len(chunk)
+        yield chunk
 
 
-def _error_of(response: requests.Response) -> ApiError:
+def _copy(reply: HTTPResponse, sink: IO[bytes]) -> bytes:
+    sink.seek(0)
+    sink.truncate()
+    while chunk := reply.read(_CHUNK_BYTES):
+        try:
+            sink.write(chunk)
+            sink.flush()
+        except OSError as error:  # not the network's fault, so not worth another try
+            raise TpustackError(f"A download cannot be written: {error.strerror}.") from None
+    if reply.length:  # a read of a given size does not notice that the reply was cut short
+        raise ConnectionResetError
+    return b""
+
+
+def _error_of(http_status: int, content: bytes) -> ApiError:
     try:
-        status = dict(response.json()["error"])
+        status = dict(json.loads(content)["error"])
     except (ValueError, KeyError, TypeError):
-        status = {"message": response.text[:200].strip()}
-    return ApiError.from_status(status, response.status_code)
+        status = {"message": content[:200].decode(errors="replace").strip()}
+    return ApiError.from_status(status, http_status)

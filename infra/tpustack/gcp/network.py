@@ -3,8 +3,8 @@
 import ipaddress
 import time
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
-from tpustack.config.stack import NetworkConfig
 from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
 from tpustack.gcp.context import Cloud
@@ -12,20 +12,6 @@ from tpustack.gcp.errors import ApiError, Kind
 from tpustack.gcp.http import Json, Service
 
 IAP_RANGE = "35.235.240.0/20"
-
-
-def network_path(config: NetworkConfig, project: str) -> str:
-    return _path(config.network, f"projects/{config.project or project}/global/networks")
-
-
-def subnetwork_path(config: NetworkConfig, project: str, region: str) -> str:
-    """With none named, the one that an auto-mode network has in every region."""
-    name = config.subnetwork or config.network.rpartition("/")[2]
-    return _path(name, f"projects/{config.project or project}/regions/{region}/subnetworks")
-
-
-def _path(name: str, collection: str) -> str:
-    return name[name.index("projects/") :] if "projects/" in name else f"{collection}/{name.rpartition('/')[2]}"
 
 
 @dataclass(frozen=True)
@@ -77,8 +63,9 @@ class NetworkApi:
     def caller(self) -> str:
         token = self._cloud.tokens.headers()["authorization"].removeprefix("Bearer ")
         # In the body, so that the token is in no URL.
+        form = urlencode({"access_token": token}).encode()
         info = Service(self._cloud, "oauth2", self._progress).send(
-            "POST", "tokeninfo", {}, data={"access_token": token}
+            "POST", "tokeninfo", {}, form, "application/x-www-form-urlencoded"
         )
         if email := info.json().get("email"):
             return str(email)

@@ -1,14 +1,23 @@
-"""As much of the Cloud Storage JSON API as the records, snapshots and logs need."""
+"""As much of the Cloud Storage JSON API as the records, code and logs need."""
 
-import io
-from collections.abc import Iterator
-from typing import IO
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import IO, Iterator
 from urllib.parse import quote
 
 from tpustack.core.progress import Progress
 from tpustack.gcp.context import Cloud
 from tpustack.gcp.errors import ApiError, Kind
-from tpustack.gcp.http import Service
+from tpustack.gcp.http import Response, Service
+
+ABSENT = 0  # as a precondition, the generation of an object that does not exist
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    content: bytes
+    generation: int
 
 
 class Bucket:
@@ -18,27 +27,47 @@ class Bucket:
         self._objects = f"storage/v1/b/{name}/o"
 
     def location(self) -> str | None:
-        """Where the bucket is, or None unless it exists in this project. Names are global, so a GET would not do."""
+        """Return where the bucket is, or None unless it is in this project. Names are global, so a GET would not do."""
         buckets = self._service.pages("storage/v1/b", "items", project=self._service.cloud.project, prefix=self.name)
         return next((bucket["location"].lower() for bucket in buckets if bucket["name"] == self.name), None)
 
+    def get(self, name: str) -> StoredObject | None:
+        reply = self._get(name, None)
+        return StoredObject(reply.content, int(reply.headers["x-goog-generation"])) if reply else None
+
     def read(self, name: str) -> bytes | None:
-        content = io.BytesIO()
-        return content.getvalue() if self.download(name, content) else None
+        reply = self._get(name, None)
+        return reply.content if reply else None
 
     def download(self, name: str, file: IO[bytes]) -> bool:
+        """Replace the file's content with the object's. Returns False if there is no such object."""
+        return self._get(name, file) is not None
+
+    def _get(self, name: str, sink: IO[bytes] | None) -> Response | None:
         try:
-            with self._service.send("GET", self._path(name), {"alt": "media"}, stream=True) as response:
-                file.writelines(response.iter_content(1 << 20))
+            return self._service.send("GET", self._path(name), {"alt": "media"}, sink=sink)
         except ApiError as error:
             if error.kind is Kind.NOT_FOUND:
-                return False
+                return None
             raise
-        return True
 
     def write(self, name: str, content: bytes | IO[bytes]) -> None:
-        file = io.BytesIO(content) if isinstance(content, bytes) else content
-        self._service.send("POST", f"upload/{self._objects}", {"uploadType": "media", "name": name}, upload=file)
+        self._upload(name, content)
+
+    def write_if(self, name: str, content: bytes, generation: int) -> int | None:
+        """Write only if the object still has that generation. Returns its new one, or None if it had another."""
+        try:
+            return int(self._upload(name, content, ifGenerationMatch=generation).json()["generation"])
+        except ApiError as error:
+            if error.kind is not Kind.PRECONDITION:
+                raise
+        # A write whose answer was lost is repeated, and then meets its own result.
+        found = self.get(name)
+        return found.generation if found and found.content == content else None
+
+    def _upload(self, name: str, content: bytes | IO[bytes], **conditions: int) -> Response:
+        query = {"uploadType": "media", "name": name, **conditions}
+        return self._service.send("POST", f"upload/{self._objects}", query, content)
 
     def delete(self, name: str) -> None:
         try:
@@ -49,6 +78,11 @@ class Bucket:
 
     def names(self, prefix: str) -> Iterator[str]:
         return (item["name"] for item in self._service.pages(self._objects, "items", prefix=prefix))
+
+    def folders(self, prefix: str) -> list[str]:
+        """Return the names of the folders directly under a prefix that ends in a slash."""
+        found = self._service.pages(self._objects, "prefixes", prefix=prefix, delimiter="/")
+        return [name[len(prefix) : -1] for name in found]
 
     def _path(self, name: str) -> str:
         return f"{self._objects}/{quote(name, safe='')}"

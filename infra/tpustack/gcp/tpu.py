@@ -1,9 +1,10 @@
 """The Cloud TPU API, v2alpha1: the version that pulumi-gcp calls, and the only one with flex-start."""
 
+from __future__ import annotations
+
 import uuid
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from datetime import datetime, timezone
 
 from tpustack.core.progress import Progress
 from tpustack.gcp.context import Cloud
@@ -31,7 +32,9 @@ class Resource:
 
     @property
     def created(self) -> float:
-        return datetime.fromisoformat(self.body["createTime"]).timestamp()
+        # Python 3.8 parses neither the Z nor nine digits of a second.
+        seconds, _, fraction = self.body["createTime"].rstrip("Z").partition(".")
+        return datetime.fromisoformat(seconds).replace(tzinfo=timezone.utc).timestamp() + float(f"0.{fraction}")
 
     @property
     def node_body(self) -> Json:
@@ -89,6 +92,18 @@ class Request(Resource):
         return sorted(names, key=lambda name: (len(name), name))
 
 
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    done: bool
+    error: ApiError | None
+
+    @staticmethod
+    def of(body: Json) -> Operation:
+        error = ApiError.from_status(body["error"]) if "error" in body else None
+        return Operation(body["name"], bool(body.get("done")), error)
+
+
 class TpuApi:
     def __init__(self, cloud: Cloud, progress: Progress | None = None) -> None:
         self.cloud = cloud
@@ -105,10 +120,6 @@ class TpuApi:
     def request(self, zone: str, name: str) -> Request | None:
         body = self._service.find(f"v2alpha1/{self.parent(zone)}/queuedResources/{name}")
         return Request(body) if body else None
-
-    def reread(self, resource: Resource) -> Resource | None:
-        body = self._service.find(f"v2alpha1/{resource.path}")
-        return type(resource)(body) if body else None
 
     def nodes(self, zone: str) -> list[Node]:
         return [Node(body) for body in self._list(zone, "nodes")]
@@ -130,31 +141,32 @@ class TpuApi:
         return [location["locationId"] for location in locations]
 
     def offers(self, zone: str, collection: str) -> list[str]:
-        """The names under `acceleratorTypes` or `runtimeVersions`."""
+        """Return the names under `acceleratorTypes` or `runtimeVersions`."""
         items = self._service.pages(f"v2alpha1/{self.parent(zone)}/{collection}", collection)
         return [item["name"].rpartition("/")[2] for item in items]
 
-    def create_request(self, zone: str, name: str, body: Json) -> Json:
+    def create_request(self, zone: str, name: str, body: Json) -> Operation:
         path = f"v2alpha1/{self.parent(zone)}/queuedResources"
-        return self._service.call("POST", path, body, queuedResourceId=name, requestId=str(uuid.uuid4()))
+        return Operation.of(self._service.call("POST", path, body, queuedResourceId=name, requestId=str(uuid.uuid4())))
 
-    def delete(self, resource: Resource) -> Json:
-        force: dict[str, Any] = {"force": "true"} if isinstance(resource, Request) else {}
-        return self._service.call("DELETE", f"v2alpha1/{resource.path}", requestId=str(uuid.uuid4()), **force)
+    def delete_node(self, zone: str, name: str) -> Operation:
+        path = f"v2alpha1/{self.parent(zone)}/nodes/{name}"
+        return Operation.of(self._service.call("DELETE", path, requestId=str(uuid.uuid4())))
 
-    def patch(self, node: Node, changes: Json) -> Json:
-        return self._service.call("PATCH", f"v2alpha1/{node.path}", changes, updateMask=",".join(changes))
+    def delete_request(self, zone: str, name: str) -> Operation:
+        """Begin to delete a request, together with its nodes."""
+        path = f"v2alpha1/{self.parent(zone)}/queuedResources/{name}"
+        return Operation.of(self._service.call("DELETE", path, requestId=str(uuid.uuid4()), force="true"))
 
-    def finished(self, operation: Json) -> bool:
-        """Whether an operation has ended; raises the error that it ended with."""
-        if not operation.get("done"):
-            operation.update(self._service.find(f"v2alpha1/{operation['name']}") or {"done": True})
-        if "error" in operation:
-            raise ApiError.from_status(operation["error"])
-        return bool(operation.get("done"))
+    def patch(self, node: Node, changes: Json) -> Operation:
+        return Operation.of(self._service.call("PATCH", f"v2alpha1/{node.path}", changes, updateMask=",".join(changes)))
+
+    def operation(self, name: str) -> Operation:
+        """Read an operation. One that the API has forgotten is over."""
+        return Operation.of(self._service.find(f"v2alpha1/{name}") or {"name": name, "done": True})
 
     def guest_attributes(self, node: Node) -> list[dict[str, str]]:
-        """For each worker, its attributes by `namespace/key`."""
+        """Return each worker's attributes, by `namespace/key`."""
         reply = self._service.call("POST", f"v2alpha1/{node.path}:getGuestAttributes", {"workerIds": [""]})
         workers = [worker.get("queryValue", {}).get("items", []) for worker in reply.get("guestAttributes", [])]
         return [{f"{item['namespace']}/{item['key']}": item.get("value", "") for item in items} for items in workers]

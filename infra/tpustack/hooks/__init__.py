@@ -1,1 +1,1 @@
-"""What is done to workers over SSH: connect, sync, set up, launch and follow."""
+"""The way in to the workers: SSH through Fabric, tunnels, installing the agent, and the agent's client."""

@@ -11,24 +11,26 @@ from contextlib import suppress
 import fabric
 import paramiko
 
+from tpustack.core.channel import UnreachableError
+from tpustack.core.durations import Timing
 from tpustack.core.errors import TpustackError
 from tpustack.core.pod import PodInfo, WorkerInfo
-from tpustack.gcp.context import Route, Timing
+from tpustack.gcp.context import Route
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # its failures reach us as exceptions
 _KEY_TYPES = ("ssh-ed25519", "ecdsa-sha2-nistp256", "ssh-rsa")
 BROKEN = (OSError, EOFError, paramiko.SSHException)
 
 
-class LinkError(TpustackError):
-    """The connection failed, perhaps only for now."""
+class ConnectError(UnreachableError):
+    """No SSH connection could be made, perhaps only for now."""
 
 
-class KeyRefusedError(LinkError):
+class KeyRefusedError(ConnectError):
     pass
 
 
-class TunnelError(LinkError):
+class TunnelError(ConnectError):
     pass
 
 
@@ -42,7 +44,7 @@ def tunnel_command(route: Route, pod: PodInfo, worker: WorkerInfo) -> list[str]:
     ]
 
 
-class Link:
+class Connection:
     def __init__(
         self, pod: PodInfo, worker: WorkerInfo, key: paramiko.PKey, route: Route, timing: Timing, config: fabric.Config
     ) -> None:
@@ -51,7 +53,7 @@ class Link:
         self._tunnel_command = tunnel_command(route, pod, worker) if pod.access == "iap" else None
         self._tunnel: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
-        self._connection = fabric.Connection(
+        self._fabric = fabric.Connection(
             self._address[0],
             user=pod.user,
             port=route.port,
@@ -60,7 +62,7 @@ class Link:
             connect_kwargs={"pkey": key, "allow_agent": False, "look_for_keys": False}
             | {"banner_timeout": timing.connect, "auth_timeout": timing.connect},
         )
-        client = self._connection.client
+        client = self._fabric.client
         client.set_missing_host_key_policy(paramiko.RejectPolicy())
         name = self._address[0] if route.port == 22 else "[{}]:{}".format(*self._address)
         for kind in [kind for kind in _KEY_TYPES if kind in worker.host_keys][:1]:
@@ -69,7 +71,7 @@ class Link:
 
     @property
     def is_open(self) -> bool:
-        return bool(self._socket and self._connection.is_connected)
+        return bool(self._socket and self._fabric.is_connected)
 
     @property
     def tunnelled(self) -> bool:
@@ -80,8 +82,8 @@ class Link:
         with tempfile.TemporaryFile() as tunnel_output:
             try:
                 self._socket = self._start_tunnel(tunnel_output.fileno()) if self._tunnel_command else self._dial()
-                self._connection.connect_kwargs["sock"] = self._socket
-                self._connection.open()
+                self._fabric.connect_kwargs["sock"] = self._socket
+                self._fabric.open()
             except paramiko.BadHostKeyException:
                 self.close()
                 raise HostKeyError("its host key is not the one that Google reported, so nothing was sent") from None
@@ -94,7 +96,7 @@ class Link:
                 if self._tunnel_command:
                     words = tunnel_output.read()[-1000:].decode(errors="replace").strip()
                     raise TunnelError(f"the tunnel (`{self._tunnel_command[0]}`) failed: {words or error}") from None
-                raise LinkError(f"no SSH connection: {getattr(error, 'strerror', None) or error}") from None
+                raise ConnectError(f"no SSH connection: {getattr(error, 'strerror', None) or error}") from None
 
     def _dial(self) -> socket.socket:
         connection = socket.create_connection(self._address, self.timing.connect)
@@ -113,7 +115,7 @@ class Link:
 
     def run(self, shell_line: str) -> paramiko.Channel:
         """Start a fixed shell line. Whatever a user wrote goes to its standard input instead."""
-        transport = self._connection.transport
+        transport = self._fabric.transport
         if not self.is_open:
             raise EOFError("the connection is closed")
         watchdog = threading.Timer(self.timing.silence, self.close)  # paramiko would wait for ever for the reply
@@ -129,12 +131,12 @@ class Link:
         return channel
 
     def close(self) -> None:
-        """Safe from any thread; whoever is blocked on this link wakes with an error."""
+        """Close the connection, from any thread. Whoever is blocked on it wakes with an error."""
         connection, tunnel, self._socket, self._tunnel = self._socket, self._tunnel, None, None
         if connection:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-            transport, self._connection.transport = self._connection.transport, None
+            transport, self._fabric.transport = self._fabric.transport, None
             if transport:
                 transport.join(1)
             connection.close()

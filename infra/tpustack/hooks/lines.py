@@ -29,7 +29,7 @@ class LineMerger:
         self._lock = threading.Lock()
 
     def offset(self, worker: int) -> int:
-        """Where the worker's next bytes start."""
+        """Return where the worker's next bytes start."""
         return self._offsets[worker]
 
     def feed(self, worker: int, data: bytes, offset: int | None = None) -> None:
@@ -49,11 +49,8 @@ class LineMerger:
         expected = self._offsets[worker]
         self._offsets[worker] = max(expected, offset + len(data))
         if offset > expected:
-            return (
-                b"\n" * bool(self._partial[worker])
-                + b"(%d bytes of output are left out)\n" % (offset - expected)
-                + data
-            )
+            mark = b"(%d bytes of output are left out)\n" % (offset - expected)
+            return b"\n" + mark + data if self._partial[worker] else mark + data
         return data[expected - offset :]
 
     def _hold(self, worker: int, lines: list[bytes]) -> None:

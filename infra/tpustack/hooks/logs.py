@@ -1,47 +1,47 @@
-"""Streams a job's output from the workers, or from the bucket, with no line lost or doubled."""
+"""Streams an attempt's output from the workers, or from the bucket, with no line lost or doubled."""
 
+from collections.abc import Iterable
 from itertools import zip_longest
 
-from tpustack.agent.wire import Json
+from tpustack.core.protocol import FOLLOW_LOG, Event, FollowLog, RunState
+from tpustack.core.records import Attempt
+from tpustack.core.workers import WorkersError
 from tpustack.hooks.lines import LineMerger, Sink
-from tpustack.hooks.pod import Pod, WorkersError
-from tpustack.hooks.verdict import LIVE, consensus
-from tpustack.hooks.worker import Worker
+from tpustack.hooks.pod import Pod
 from tpustack.store import archive
-from tpustack.store.records import JobRecord, Records
+from tpustack.store.records import Records
 
 
-def follow(pod: Pod, workers: list[Worker], name: str, attempt: int, sink: Sink, wait: bool = True) -> JobRecord | None:
-    """Returns the job's record, or None if the workers have no such attempt."""
-    merger = LineMerger([worker.index for worker in workers], sink)
+def best_account(states: Iterable[RunState | None]) -> Attempt | None:
+    """Return the latest attempt that any worker knows, with its verdict if one of them has heard that."""
+    attempts = [state.attempt for state in states if state]
+    return max(attempts, key=lambda attempt: (attempt.started or 0, attempt.ending is not None), default=None)
 
-    def stream(worker: Worker) -> Json:
-        state = worker.call(
-            "jobs.follow",
-            lambda: {"name": name, "attempt": attempt, "offset": merger.offset(worker.index), "wait": wait},
-            listener=lambda message, data: merger.feed(worker.index, data, message["offset"]),
-        )
-        merger.end(worker.index)
-        if state and state["status"] not in LIVE:
-            pod.be_patient(0)  # with the verdict known, a worker that is down is not worth waiting for
-        return dict(state)
+
+def follow(pod: Pod, workers: list[int], name: str, number: int, sink: Sink, wait: bool = True) -> Attempt | None:
+    """Show the log, with `wait` until the attempt ends. Returns the attempt, or None if no worker has it."""
+    merger = LineMerger(workers, sink)
+
+    def request() -> FollowLog:
+        return FollowLog(name, number, {str(worker): merger.offset(worker) for worker in workers}, wait)
+
+    def hear(worker: int, event: Event, data: bytes) -> None:
+        merger.feed(worker, data, event.offset)
 
     try:
-        outcomes = pod.attempt("", stream, workers, tick=merger.tick)
+        outcomes = pod.each("", FOLLOW_LOG, request, workers, listener=hear, tick=merger.tick)
     finally:
         merger.close()
-    record = consensus(outcomes.results.values())
+    attempt = best_account(report.run for report in outcomes.results.values())
     if outcomes.errors:
         pod.check_alive(now=True)
-        if not record:
-            raise WorkersError("reading the log", outcomes.errors)
         pod.progress.warn(str(WorkersError("reading the log", outcomes.errors)))
-    return record
+    return attempt
 
 
-def replay(records: Records, name: str, attempt: int, workers: list[int] | None, sink: Sink) -> bool:
-    """False if the bucket has no log of that attempt."""
-    objects = archive.log_objects(records, name, attempt)
+def replay(records: Records, name: str, number: int, workers: list[int] | None, sink: Sink) -> bool:
+    """Show the log from the bucket. Returns False if it has none of that attempt."""
+    objects = archive.log_objects(records, name, number)
     chosen = [worker for worker in objects if workers is None or worker in workers]
     merger = LineMerger(chosen, sink)
     for turn in zip_longest(*(archive.chunks(records, objects[worker]) for worker in chosen)):

@@ -1,47 +1,53 @@
-"""Does one thing on every worker at once, and tells the outcomes in one message."""
+"""The client of a slice's agents. It opens one SSH connection, to worker 0, whose agent relays to the rest.
+
+If worker 0 cannot be reached, worker 1 relays. A worker that no relay reaches gets a connection of its own.
+"""
 
 import io
 import queue
-import resource
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Generic, Self, TypeVar
 
 import fabric
 import paramiko
 
-from tpustack.agent.wire import Json
+from tpustack.core.channel import ConnectionLostError, Listener, UnreachableError
+from tpustack.core.durations import Timing
 from tpustack.core.errors import CancelledError, SliceLostError, TpustackError
-from tpustack.core.pod import PodInfo, name_workers
+from tpustack.core.pod import PodInfo
 from tpustack.core.progress import Progress
-from tpustack.gcp.context import Route, Timing
-from tpustack.hooks.connection import Link, LinkError
-from tpustack.hooks.worker import Handshakes, Worker
+from tpustack.core.protocol import Event, Operation
+from tpustack.core.rlimits import allow_open_files
+from tpustack.core.threads import spawn
+from tpustack.core.workers import Outcomes, Tally, WorkersError
+from tpustack.gcp.context import Route
+from tpustack.hooks.connection import Connection
+from tpustack.hooks.worker import Handshakes, NoAgentError, Worker
 
-T = TypeVar("T")
-_GROUPS_SHOWN = 4
+Q = TypeVar("Q")
+R = TypeVar("R")
 
-
-class WorkersError(TpustackError):
-    """Holds each failed worker's error. Identical ones are shown once."""
-
-    def __init__(self, activity: str, errors: dict[int, TpustackError]) -> None:
-        self.errors = errors
-        groups: dict[str, list[int]] = {}
-        for index, error in sorted(errors.items()):
-            groups.setdefault(str(error), []).append(index)
-        lines = [f"{name_workers(indexes)}: {text}" for text, indexes in groups.items()][:_GROUPS_SHOWN]
-        if others := [index for indexes in list(groups.values())[_GROUPS_SHOWN:] for index in indexes]:
-            lines.append(f"and {name_workers(others)}")
-        super().__init__(f"{activity[:1].upper()}{activity[1:]} failed on " + "\n".join(lines))
+_RELAYS = 2
+_Finished = queue.SimpleQueue[tuple[int, R | Exception]]
 
 
-class Outcomes(Generic[T]):
-    def __init__(self) -> None:
-        self.results: dict[int, T] = {}
-        self.errors: dict[int, TpustackError] = {}
+@dataclass(frozen=True)
+class _Call(Generic[Q, R]):
+    operation: Operation[Q, R]
+    request: Callable[[], Q]  # asked again after a reconnection, so that it can say where to go on
+    payload: IO[bytes] | None
+    listener: Listener
+    on_sent: Callable[[int], None] | None
+    finished: "_Finished[R]"
+
+    def may_repeat_after(self, outcome: object) -> bool:
+        is_lost = isinstance(outcome, ConnectionLostError)
+        return isinstance(outcome, UnreachableError) or (is_lost and self.operation.repeatable)
 
 
 class Pod:
@@ -49,14 +55,19 @@ class Pod:
         self.info = info
         self.timing = timing
         self.progress = progress
+        self.everyone = list(range(len(info.workers)))
+        self.reconnect_timeout = 0.0  # how long to keep trying once a connection has been lost
         # Raises SliceLostError if the API says that the slice is gone, so that a loss is not told as an SSH error.
         self.require_alive: Callable[[], None] = lambda: None
-        _allow_open_files(4 * len(info.workers) + 256)
-        key = paramiko.Ed25519Key.from_private_key(io.StringIO(private_key))
-        config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())  # the user's own SSH settings do not apply
-        handshakes = Handshakes()
-        self.workers = [Worker(w, Link(info, w, key, route, timing, config), handshakes) for w in info.workers]
-        self._looked = time.monotonic()
+        self._route = route
+        self._key = paramiko.Ed25519Key.from_private_key(io.StringIO(private_key))
+        self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())  # the user's settings do not apply
+        self._handshakes = Handshakes()
+        self._workers: dict[int, Worker] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._checked_alive = time.monotonic()
+        allow_open_files(4 * len(info.workers) + 256)
 
     def __enter__(self) -> Self:
         return self
@@ -65,104 +76,169 @@ class Pod:
         self.close()
 
     def close(self) -> None:
-        for worker in self.workers:
-            worker.abandon()
+        self._closed.set()
+        for worker in list(self._workers.values()):
+            worker.connection.close()
 
-    def be_patient(self, seconds: float) -> None:
-        for worker in self.workers:
-            worker.patience = seconds
+    def worker(self, index: int) -> Worker:
+        with self._lock:  # Fabric's config is not safe to share while connections are being built
+            if index not in self._workers:
+                info = self.info.workers[index]
+                connection = Connection(self.info, info, self._key, self._route, self.timing, self._config)
+                self._workers[index] = Worker(index, connection, self._handshakes, self._closed)
+            return self._workers[index]
 
-    def connect(self) -> None:
-        """Wait until every worker lets us in. Nothing is sent to any before all host keys have been checked."""
-        self.be_patient(self.timing.ssh)
-        self.each("connecting", Worker.connect)
+    def connect(self, workers: Iterable[int], timeout: float = 0) -> None:
+        """Open SSH connections, waiting up to `timeout` for each worker to let us in. Nothing is sent."""
+        chosen = list(workers)
+        tally = Tally("connecting", chosen, self.progress)
+        outcomes = self.over_ssh(
+            lambda worker: worker.connect(timeout, partial(tally.hear, worker.index)), chosen, tally
+        )
+        self.require("connecting", outcomes)
 
-    def call(self, activity: str, op: str, args: Json) -> dict[int, Any]:
-        return self.each(activity, lambda worker: worker.call(op, args))
+    def over_ssh(self, task: Callable[[Worker], R], workers: list[int], tally: Tally) -> Outcomes[R]:
+        """Do something on each worker's own connection, all at once."""
+        finished: _Finished[R] = queue.SimpleQueue()
 
-    def inspect(self) -> dict[int, Any]:
-        """What each worker holds. Only worker 0 sends its lock, which is long."""
-        return self.each("looking", lambda worker: worker.call("jobs.inspect", {"with_memo": worker.index == 0}))
+        def perform(index: int) -> None:
+            try:
+                finished.put((index, task(self.worker(index))))
+            except Exception as error:
+                finished.put((index, error))
+
+        for index in workers:
+            spawn(partial(perform, index))
+        return self._collect(finished, len(workers), tally, None)
+
+    def ask(
+        self,
+        operation: Operation[Q, R],
+        request: Q,
+        payload: IO[bytes] | None = None,
+        tick: Callable[[], None] | None = None,
+    ) -> R:
+        """Call the coordinator. Its progress is shown as our own, and its error is raised as it is."""
+
+        def show(worker: int, event: Event, data: bytes) -> None:
+            if event.status:
+                self.progress.status(event.status)
+
+        outcomes = self.each("", operation, lambda: request, [0], payload, show, tick)
+        if error := outcomes.errors.get(0):
+            self.check_alive(now=True)
+            if isinstance(error, UnreachableError | ConnectionLostError):
+                raise WorkersError("connecting", outcomes.errors)
+            raise error
+        return outcomes.results[0]
 
     def each(
         self,
         activity: str,
-        task: Callable[[Worker], T],
-        workers: Sequence[Worker] | None = None,
-        together: bool = False,
-    ) -> dict[int, T]:
-        """The result of every worker, or one error. If they work `together`, the first failure ends all."""
-        outcomes = self.attempt(activity, task, workers, together)
+        operation: Operation[Q, R],
+        request: Callable[[], Q],
+        workers: list[int] | None = None,
+        payload: IO[bytes] | None = None,
+        listener: Listener | None = None,
+        tick: Callable[[], None] | None = None,
+        on_sent: Callable[[int], None] | None = None,
+    ) -> Outcomes[R]:
+        """Call workers at once, all by default, and return what became of each."""
+        chosen = self.everyone if workers is None else workers
+        tally = Tally(activity, chosen, self.progress)
+        hear = listener or (lambda worker, event, data: tally.hear(worker, event.status))
+        call: _Call[Q, R] = _Call(operation, request, payload, hear, on_sent, queue.SimpleQueue())
+        if chosen:
+            spawn(partial(self._deliver, call, list(chosen), self.everyone[:_RELAYS], self.reconnect_timeout))
+        return self._collect(call.finished, len(chosen), tally, tick)
+
+    def require(self, activity: str, outcomes: Outcomes[R]) -> dict[int, R]:
+        """Return every worker's result, or raise one error: that the slice is lost, if it is."""
         if outcomes.errors:
             self.check_alive(now=True)
-            raise WorkersError(activity, outcomes.errors)
-        return outcomes.results
+        return outcomes.require(activity)
 
-    def attempt(
-        self,
-        activity: str,
-        task: Callable[[Worker], T],
-        workers: Sequence[Worker] | None = None,
-        together: bool = False,
-        tick: Callable[[], None] = lambda: None,
-    ) -> Outcomes[T]:
-        chosen = self.workers if workers is None else workers
-        finished: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
-        for worker in chosen:
-            worker.activity = ""
-            # One thread each, with no pool: workers in a collective wait for one another.
-            threading.Thread(target=_perform, args=(task, worker, finished), daemon=True).start()
-        outcomes: Outcomes[T] = Outcomes()
-        waiting = {worker.index: worker for worker in chosen}
-        reported = time.monotonic()
+    def _deliver(self, call: _Call[Q, R], waiting: list[int], entries: list[int], timeout: float) -> None:
+        """Get an outcome for each waiting worker, through the first of `entries` that works."""
         try:
-            while waiting and not (together and any(not isinstance(e, LinkError) for e in outcomes.errors.values())):
-                with suppress(queue.Empty):
-                    index, result, error = finished.get(timeout=0.1)
-                    del waiting[index]
-                    if error is None:
-                        outcomes.results[index] = result
-                    elif isinstance(error, TpustackError):
-                        outcomes.errors[index] = error
+            errors = self._try_entries(call, waiting, entries, timeout)
+        except Exception as error:
+            errors = dict.fromkeys(waiting, error)
+        for index in waiting:
+            if index in errors:
+                call.finished.put((index, errors[index]))
+            else:
+                spawn(partial(self._deliver, call, [index], [index], 0))
+
+    def _try_entries(
+        self, call: _Call[Q, R], waiting: list[int], entries: list[int], timeout: float
+    ) -> dict[int, Exception]:
+        """Return each entry's own error once none works. Workers that have their outcome leave `waiting`."""
+        began = time.monotonic()
+        while True:
+            errors: dict[int, Exception] = {}
+            for entry in sorted(map(self.worker, entries), key=lambda worker: not worker.connection.is_open):
+                error = self._try_entry(call, waiting, entry)
+                if not error:
+                    return {}
+                errors[entry.index] = error
+            heard = max(began, *(self.worker(index).heard for index in entries))
+            lacks_agent = any(isinstance(error, NoAgentError) for error in errors.values())
+            if lacks_agent or time.monotonic() >= heard + timeout or self._closed.wait(self.timing.poll / 5):
+                return errors
+            for index in entries:
+                self.worker(index).forget_failure()
+
+    def _try_entry(self, call: _Call[Q, R], waiting: list[int], entry: Worker) -> TpustackError | None:
+        """Make the call through one worker, and again whenever a connection that had been working is lost."""
+        while waiting:
+            began = time.monotonic()
+            outcomes = entry.request(
+                call.operation, call.request(), [*waiting], call.payload, call.listener, call.on_sent
+            )
+            try:
+                for index, outcome in outcomes:
+                    waiting.remove(index)
+                    if index != entry.index and call.may_repeat_after(outcome):
+                        spawn(partial(self._deliver, call, [index], [index], 0))
                     else:
-                        raise error
-                tick()
-                if self.progress.cancelled.is_set():
-                    raise CancelledError("Interrupted.")
-                if waiting and time.monotonic() - reported > 0.5:
-                    reported = time.monotonic()
-                    self._report(activity, len(chosen), waiting)
+                        call.finished.put((index, outcome))
+            except (UnreachableError, ConnectionLostError) as error:
+                if not call.may_repeat_after(error):
+                    raise
+                if entry.heard < began or self._closed.wait(0.05):
+                    return error
+        return None
+
+    def _collect(
+        self, finished: "_Finished[R]", count: int, tally: Tally, tick: Callable[[], None] | None
+    ) -> Outcomes[R]:
+        outcomes: Outcomes[R] = Outcomes()
+        try:
+            while len(outcomes.results) + len(outcomes.errors) < count:
+                with suppress(queue.Empty):
+                    index, outcome = finished.get(timeout=0.1)
+                    if isinstance(outcome, Exception) and not isinstance(outcome, TpustackError):
+                        raise outcome
+                    outcomes.add(index, outcome)
+                    tally.finish(index)
+                if tick:
+                    tick()
+                self.progress.sleep(0)
+                if finished.empty() and len(outcomes.results) + len(outcomes.errors) < count:
+                    tally.show()
                     self.check_alive()
-        finally:
-            for worker in waiting.values():
-                worker.abandon()
+        except BaseException:
+            self.close()  # which is how the agents learn that nobody waits any more
+            raise
         return outcomes
 
-    def _report(self, activity: str, total: int, waiting: dict[int, Worker]) -> None:
-        slowest = next(iter(waiting.values()))
-        detail = f"; worker {slowest.index}: {slowest.activity}" if slowest.activity else ""
-        if activity:
-            self.progress.status(f"{activity}: {total - len(waiting)} of {total} workers done{detail}")
-
     def check_alive(self, now: bool = False) -> None:
-        if now or time.monotonic() - self._looked >= self.timing.poll:
+        if now or time.monotonic() - self._checked_alive >= max(self.timing.poll, 1):
             try:
                 self.require_alive()
             except (SliceLostError, CancelledError):
                 raise
             except TpustackError:
                 pass  # the API being down is no reason to drop work on workers that answer
-            self._looked = time.monotonic()
-
-
-def _perform(task: Callable[[Worker], Any], worker: Worker, finished: "queue.SimpleQueue[Any]") -> None:
-    try:
-        finished.put((worker.index, task(worker), None))
-    except Exception as error:
-        finished.put((worker.index, None, error))
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+            self._checked_alive = time.monotonic()

@@ -9,14 +9,14 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from tpustack.agent.wire import Json
 from tpustack.core.errors import TpustackError
-from tpustack.hooks.pod import Pod, WorkersError
-from tpustack.hooks.worker import Worker
+from tpustack.core.files import replacing
+from tpustack.core.protocol import RECEIVE_FILES, SEND_FILES, Event, ReceiveFiles, SendFiles
+from tpustack.hooks.pod import Pod
 from tpustack.store.records import Records
 
 Meter = Callable[[int, int | None], None]  # bytes moved so far, and the total if it is known
-_DIRECT_BYTES = 20 * 10**6
+_RELAYED_BYTES = 20 * 10**6  # summed over workers; past this the bucket does the copying
 
 
 class _MeteredFile(io.FileIO):
@@ -30,22 +30,23 @@ class _MeteredFile(io.FileIO):
         return data
 
 
-def push(pod: Pod, workers: list[Worker], source: Path, folder: str, records: Records | None, meter: Meter) -> None:
-    """Put `source` inside `folder` on each worker."""
+def push(pod: Pod, workers: list[int], source: Path, folder: str, records: Records | None, meter: Meter) -> None:
+    """Put `source` inside `folder` on each worker. It leaves this machine once."""
     with tempfile.TemporaryDirectory() as scratch:
         pack = Path(scratch, "pack")
         _pack(source, pack)
         size = pack.stat().st_size
-        args, total = {"folder": folder, "size": size}, size * len(workers)
-        if not (records and len(workers) > 1 and total > _DIRECT_BYTES):
-            _deliver(pod, workers, args, pack, lambda: meter(sum(worker.sent for worker in workers), total))
+        if not (records and len(workers) > 1 and size * len(workers) > _RELAYED_BYTES):
+            with pack.open("rb") as file:
+                request = ReceiveFiles(folder, size)
+                outcomes = pod.each("", RECEIVE_FILES, lambda: request, workers, file, on_sent=lambda n: meter(n, size))
+            pod.require("pushing", outcomes)
             return
-        name = f"{records.prefix}/transfers/{uuid.uuid4().hex}.tar.gz"
-        site = records.site(pod.info.zone, pod.info.request, pod.info.nodes[0])
-        with _MeteredFile(pack, lambda done: meter(done, size)) as file:
-            records.bucket.write(name, file)
+        name = records.layout.of_owner(f"transfers/{uuid.uuid4().hex}.tar.gz")
+        with _MeteredFile(pack, lambda done: meter(done, size)) as metered:
+            records.bucket.write(name, metered)
         try:
-            _deliver(pod, workers, args | {"site": site, "name": name}, None, lambda: None)
+            pod.require("pushing", pod.each("", RECEIVE_FILES, lambda: ReceiveFiles(folder, size, name), workers))
         finally:
             records.bucket.delete(name)
 
@@ -58,54 +59,45 @@ def _pack(source: Path, pack: Path) -> None:
         raise TpustackError(f"{error.filename or source} cannot be packed: {error.strerror}.") from None
 
 
-def _deliver(pod: Pod, workers: list[Worker], args: Json, payload: Path | None, tick: Callable[[], None]) -> None:
-    outcomes = pod.attempt("", lambda worker: worker.call("files.receive", args, payload), workers, tick=tick)
-    if outcomes.errors:
-        pod.check_alive(now=True)
-        raise WorkersError("pushing", outcomes.errors)
-
-
-def fetch(pod: Pod, workers: list[Worker], path: str | None, destination: Path, meter: Meter) -> list[int]:
+def fetch(pod: Pod, workers: list[int], path: str | None, destination: Path, meter: Meter) -> list[int]:
     """Copy `path`, or else the job's artifacts, into DESTINATION/worker-N. Returns the workers that had anything."""
-    received = dict.fromkeys((worker.index for worker in workers), 0)
+    received = dict.fromkeys(workers, 0)
+    with tempfile.TemporaryDirectory() as scratch:
 
-    def copy(worker: Worker) -> bool:
-        with tempfile.TemporaryFile() as file:
+        def keep(worker: int, event: Event, data: bytes) -> None:
+            try:
+                # After a reconnection, the archive starts again from its first byte.
+                with open(f"{scratch}/{worker}", "ab" if event.offset else "wb") as file:
+                    file.write(data)
+                    received[worker] = file.tell()
+            except OSError as error:
+                raise TpustackError(f"its files cannot be kept in {scratch}: {error.strerror}") from None
 
-            def restart() -> dict[str, str | None]:
-                file.seek(0)
-                file.truncate()
-                return {"path": path}
+        def show() -> None:
+            meter(sum(received.values()), None)
 
-            def keep(_: Json, data: bytes) -> None:
-                file.write(data)
-                received[worker.index] = file.tell()
-
-            found = worker.call("files.send", restart, listener=keep)
-            if found:
-                file.seek(0)
-                _extract(tarfile.open(fileobj=file), destination / f"worker-{worker.index}")  # noqa: SIM115
-        return bool(found)
-
-    outcomes = pod.attempt("", copy, workers, tick=lambda: meter(sum(received.values()), None))
-    if outcomes.errors:
-        pod.check_alive(now=True)
-        raise WorkersError("fetching", outcomes.errors)
-    return sorted(index for index, found in outcomes.results.items() if found)
+        outcomes = pod.each("", SEND_FILES, lambda: SendFiles(path), workers, listener=keep, tick=show)
+        found = sorted(worker for worker, reply in outcomes.results.items() if reply.found)
+        for worker in found:
+            try:
+                _extract(Path(scratch, str(worker)), destination / f"worker-{worker}")
+            except TpustackError as error:
+                outcomes.errors[worker] = error
+    pod.require("fetching", outcomes)
+    return found
 
 
-def _extract(tar: tarfile.TarFile, folder: Path) -> None:
-    """Files and folders only, as the agent follows links. Not `extractall`: Python before 3.11.4 has no safe one."""
+def _extract(archive: Path, folder: Path) -> None:
+    """Write the files and folders. Not `extractall`, which is not safe before Python 3.11.4."""
     try:
-        with tar:
+        with tarfile.open(archive) as tar:
             for member in tar:
                 if ".." in member.name.split("/"):
                     raise tarfile.TarError(f"{member.name} is outside it")
                 path = folder / member.name.lstrip("/")
                 (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
                 if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
-                    path.unlink(missing_ok=True)
-                    with path.open("wb") as file:
+                    with replacing(path) as file:
                         shutil.copyfileobj(content, file)
                     path.chmod(member.mode & 0o755 | 0o600)
                     os.utime(path, (member.mtime, member.mtime))

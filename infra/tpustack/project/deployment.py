@@ -2,12 +2,17 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpustack.core.files import digest_of, user_cache, write_private
+from tpustack.core.codec import decode, dumps
+from tpustack.core.digests import digest_of
+from tpustack.core.files import user_cache, write_private
+from tpustack.core.pod import PodInfo
 from tpustack.project.workspace import Workspace, backend_url
+
+Resources = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -17,45 +22,67 @@ class Deployment:
     impersonate: str | None
     stack: str
     owner: str
+    create: str
     private_key: str = field(repr=False)
     bucket: str | None
     name: str | None  # of the slice's request, or of its one node
-    queued: bool
     zones: list[str]
-    pod: dict[str, Any]
+    pod: PodInfo | None
+    slice_inputs: dict[str, object]  # what to buy, without the key. Empty if the state has no `Slice`
 
 
-def outputs_of(resources: list[dict[str, Any]], kind: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class DeclaredSecrets:
+    """The secrets of the job that `pulumi up` declared. They are never cached."""
+
+    names: list[str]
+    values: dict[str, str] = field(repr=False)  # of those in the stack's config
+
+
+def _part_of(resources: Resources, kind: str, part: str) -> dict[str, Any]:
     ours = (resource for resource in resources if resource["type"] == f"tpustack:index:{kind}")
-    return next((dict(resource.get("outputs", {})) for resource in ours if not resource.get("delete")), {})
+    return next((_revealed(resource.get(part, {})) for resource in ours if not resource.get("delete")), {})
 
 
-def export_deployment(workspace: Workspace) -> Deployment | None:
-    """Never from the stack's outputs, which a failed update leaves missing or stale."""
-    deployment = deployment_of(workspace.resources())
-    if not deployment:
-        _cache_file(workspace).unlink(missing_ok=True)
-    return deployment
+def _revealed(value: Any) -> Any:
+    if isinstance(value, dict) and "plaintext" in value:
+        return json.loads(value["plaintext"])
+    return {key: _revealed(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def deployment_of(resources: list[dict[str, Any]]) -> Deployment | None:
+def outputs_of(resources: Resources, kind: str) -> dict[str, Any]:
+    return _part_of(resources, kind, "outputs")
+
+
+def deployment_of(resources: Resources) -> Deployment | None:
+    """Read the resources, never the stack's outputs, which a failed update leaves missing or stale."""
     claim, sweep, slice_ = (outputs_of(resources, kind) for kind in ("Claim", "Sweep", "Slice"))
     if not claim:
         return None
-    key = claim["private_key"]
+    inputs = {key: value for key, value in _part_of(resources, "Slice", "inputs").items() if key != "private_key"}
+    # Format 1 kept this budget among the inputs of `Job`.
+    old_config = _part_of(resources, "Job", "inputs").get("declared", {}).get("config", {}).get("job", {})
+    if inputs and "preemption_retries" in old_config:
+        inputs["policy"] = {"preemption_retries": old_config["preemption_retries"]} | inputs["policy"]
     return Deployment(
         target=claim["target"],
         project=claim["project"],
         impersonate=claim.get("impersonate"),
         stack=claim["stack"],
         owner=claim["owner"],
-        private_key=json.loads(key["plaintext"]) if isinstance(key, dict) else key,
+        create=claim["create"],
+        private_key=claim["private_key"],
         bucket=(slice_ or sweep).get("bucket"),
         name=slice_.get("name"),
-        queued=claim["create"] == "queued",
         zones=sweep.get("zones", []),
-        pod=slice_.get("pod", {}),
+        pod=PodInfo.load(slice_["pod"]) if slice_.get("pod") else None,
+        slice_inputs=inputs,
     )
+
+
+def secrets_of(resources: Resources) -> DeclaredSecrets:
+    inputs = _part_of(resources, "Setup", "inputs")
+    return DeclaredSecrets(inputs.get("job", {}).get("secrets", []), inputs.get("secrets", {}))
 
 
 def _cache_file(workspace: Workspace) -> Path:
@@ -63,10 +90,13 @@ def _cache_file(workspace: Workspace) -> Path:
 
 
 def cached_deployment(workspace: Workspace) -> Deployment | None:
-    with suppress(OSError, ValueError, TypeError):
-        return Deployment(**json.loads(_cache_file(workspace).read_bytes()))
+    with suppress(OSError, ValueError):
+        return decode(Deployment, json.loads(_cache_file(workspace).read_bytes()))
     return None
 
 
-def cache_deployment(workspace: Workspace, deployment: Deployment) -> None:
-    write_private(_cache_file(workspace), json.dumps(asdict(deployment)))
+def cache_deployment(workspace: Workspace, deployment: Deployment | None) -> None:
+    if deployment:
+        write_private(_cache_file(workspace), dumps(deployment).decode())
+    else:
+        _cache_file(workspace).unlink(missing_ok=True)

@@ -9,12 +9,12 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from tpustack.cli.output import table, terminal
 from tpustack.config import catalog
 from tpustack.config.document import Document
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import PREFIX, read_stack, stack_path
 from tpustack.core.errors import TpustackError
+from tpustack.core.progress import Progress
 from tpustack.project import backend, scaffold
 from tpustack.project.binary import NoEngineError, link_into_environment
 from tpustack.project.gcloud import Translation, translate
@@ -35,7 +35,13 @@ class Choices:
     gcloud: str | None
 
 
-def initialise(folder: Path | None, stack: str, choices: Choices) -> None:
+@dataclass(frozen=True)
+class Created:
+    written: list[Path]
+    next_steps: list[list[str]]  # a command, and a comment on it
+
+
+def initialise(folder: Path | None, stack: str, choices: Choices, progress: Progress) -> Created:
     workspace = Workspace(_choose_folder(folder), stack)
     if not re.fullmatch(r"\w[\w.-]{0,99}", workspace.name, re.ASCII) or stack.endswith(TWIN_SUFFIX):
         raise TpustackError(f"-s {stack}: use letters, digits, dots, - and _, and do not end in {TWIN_SUFFIX}.")
@@ -44,7 +50,7 @@ def initialise(folder: Path | None, stack: str, choices: Choices) -> None:
         raise TpustackError(f"{os.path.relpath(path)} exists already. Edit it, or name another stack with -s.")
     wanted = None if path.exists() else _stack_keys(workspace.root, choices)
     try:
-        _create(workspace, wanted)
+        return _create(workspace, wanted, progress)
     except OSError as error:
         raise TpustackError(f"Cannot write {error.filename}: {error.strerror}. Name another folder.") from None
 
@@ -65,7 +71,7 @@ def _choose_folder(named: Path | None) -> Path:
 
 
 def _stack_keys(root: Path, choices: Choices) -> Translation:
-    """Validated, so that a mistake leaves no file behind."""
+    """Return the new stack's keys, validated first so that a mistake leaves no file behind."""
     start = {"tpustack:tpu": {"accelerator": "v5litepod-16", "zone": None, "capacity": "spot"}}
     wanted = Translation(start) if choices.gcloud is None else translate(choices.gcloud)
     keys: dict[str, Any] = wanted.config
@@ -98,12 +104,12 @@ def _workload(root: Path, name: str) -> str:
     raise TpustackError(f"--workload {name}: no workload.yaml is there. Leave the option out to get an example.")
 
 
-def _create(workspace: Workspace, wanted: Translation | None) -> None:
+def _create(workspace: Workspace, wanted: Translation | None, progress: Progress) -> Created:
     root = workspace.root
     written = scaffold.write_project(root) + scaffold.write_aids(root)
     if not (root / ".venv" / "bin" / "pulumi-resource-tpustack").exists():
-        terminal.warn(f"Pulumi runs {root / '.venv'}, which lacks tpustack. Install it there.")
-    exists = _find_stack(workspace)
+        progress.warn(f"Pulumi runs {root / '.venv'}, which lacks tpustack. Install it there.")
+    exists = _find_stack(workspace, progress)
     if wanted and exists:
         # Every tpustack project has one name, so two folders would share this state, and replace each other's TPU.
         raise TpustackError(
@@ -111,33 +117,31 @@ def _create(workspace: Workspace, wanted: Translation | None) -> None:
             f"Choose another name: tpustack init {shlex.quote(os.path.relpath(root))} -s NAME"
         )
     if wanted:
-        written += _write_stack(workspace, wanted)
-    for path in written:
-        print(f"wrote {os.path.relpath(path)}", flush=True)
+        written += _write_stack(workspace, wanted, progress)
     empty_passphrase = exists is not None and backend.select_or_create(workspace, exists)
-    print(f"\nNext:\n{table([['', *step] for step in _next_steps(workspace, exists is not None, empty_passphrase)])}")
+    return Created(written, _next_steps(workspace, exists is not None, empty_passphrase))
 
 
-def _find_stack(workspace: Workspace) -> bool | None:
+def _find_stack(workspace: Workspace, progress: Progress) -> bool | None:
     """Whether the backend has the stack; None when there is no Pulumi CLI to ask."""
     try:
         link_into_environment()
     except NoEngineError as error:
-        terminal.warn(f"{error}\n`check` and `rehearse` work without it.")
+        progress.warn(f"{error}\n`check` and `rehearse` work without it.")
         return None
-    backend.log_in(workspace, terminal)
+    backend.log_in(workspace, progress)
     return backend.has_stack(workspace)
 
 
-def _write_stack(workspace: Workspace, wanted: Translation) -> list[Path]:
+def _write_stack(workspace: Workspace, wanted: Translation, progress: Progress) -> list[Path]:
     example = wanted.config["tpustack:workload"] == scaffold.EXAMPLE
     written = scaffold.write_example(workspace.root) if example else []
     text = scaffold.schema_line("../schemas/stack.json") + stack_text(wanted.config)
     path = stack_path(workspace.root, workspace.name)
     for note in wanted.notes:
-        terminal.note(note)
+        progress.note(note)
     if wanted.dropped:
-        terminal.warn(f"Not carried over, since no key holds them: {', '.join(wanted.dropped)}.")
+        progress.warn(f"Not carried over, since no key holds them: {', '.join(wanted.dropped)}.")
     return written + scaffold.write_new(path.parent, {path.name: text})
 
 
@@ -146,6 +150,7 @@ def _next_steps(workspace: Workspace, has_engine: bool, empty_passphrase: bool) 
     google = stack.config.target == "gcp"
     cost = stack.config.tpu.hourly_cost
     price = f", at about ${cost:,.2f} per hour" if cost and google else ""
+    rehearse = "tpustack rehearse" if has_engine else f"tpustack rehearse -s {workspace.name}"
     steps = [
         (
             workspace.root not in (Path.cwd(), *Path.cwd().parents),
@@ -153,7 +158,7 @@ def _next_steps(workspace: Workspace, has_engine: bool, empty_passphrase: bool) 
             "",
         ),
         (has_engine and not shutil.which("pulumi"), "source .venv/bin/activate", "puts pulumi on your PATH"),
-        (True, "tpustack rehearse" + f" -s {workspace.name}" * (not has_engine), "trains on this machine, for free"),
+        (True, rehearse, "trains on this machine, for free"),
         (not has_engine, f"tpustack init -s {workspace.stack}", "again, once Pulumi is installed"),
         (empty_passphrase, "export PULUMI_CONFIG_PASSPHRASE=", "with no terminal to ask on, it was left empty"),
         (not stack.project, "pulumi config set gcp:project PROJECT", "names your Google Cloud project"),

@@ -1,21 +1,25 @@
-"""From a stack's name to its workers, through the cache, which is refilled once if it has gone stale."""
+"""From a stack's name to its workers, through the cache, which is refilled when it turns out to be stale."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tpustack import targets
-from tpustack.cli.output import terminal
+from tpustack.capacity.backend import Phase, SliceStatus
+from tpustack.capacity.locate import locate
+from tpustack.control.agents import ensure_agents, greet, needs_agent
+from tpustack.control.handle import StackHandle
 from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.pod import PodInfo
-from tpustack.gcp.context import Cloud
-from tpustack.hooks.pod import Pod, WorkersError
-from tpustack.hooks.worker import Worker
-from tpustack.project.deployment import Deployment, cache_deployment, cached_deployment, export_deployment
+from tpustack.core.progress import Progress
+from tpustack.core.protocol import Greeting, Overview
+from tpustack.core.workers import Outcomes
+from tpustack.gcp.context import Connect
+from tpustack.hooks.pod import Pod
+from tpustack.project.deployment import Deployment, Resources, cache_deployment, cached_deployment, deployment_of
 from tpustack.project.workspace import Workspace, way_up
 
 if TYPE_CHECKING:
-    from tpustack.gcp.tpu import TpuApi
-    from tpustack.store.records import Records
+    from tpustack.capacity.spec import SliceSpec
 
 
 class NotUpError(SliceLostError):
@@ -23,101 +27,152 @@ class NotUpError(SliceLostError):
 
 
 class Session:
-    def __init__(self, workspace: Workspace, cached: bool = True) -> None:
+    def __init__(self, workspace: Workspace, connect: Connect, progress: Progress, cached: bool = True) -> None:
         self.workspace = workspace
+        self.progress = progress
+        self.resources: Resources = []  # the state, once it has been exported
+        self._connect = connect
+        self._is_gone = False
         remembered = cached_deployment(workspace) if cached else None
-        self._fresh = not remembered
-        self.deployment = remembered or self._export()
+        if remembered:
+            self._use(remembered)
+        else:
+            self.export()
 
-    def _export(self) -> Deployment:
-        deployment = export_deployment(self.workspace)
+    def _use(self, deployment: Deployment) -> None:
+        self.deployment = known = deployment
+        cloud = self._connect(known.target, known.project, known.impersonate)
+        facts = (known.stack, known.owner, known.create, known.bucket, known.impersonate, known.private_key)
+        self.handle = StackHandle(cloud, *facts, self.progress)
+
+    def export(self) -> None:
+        """Read Pulumi's state afresh."""
+        self.resources = self.workspace.resources()
+        deployment = deployment_of(self.resources)
+        self._is_gone = deployment is None
         if not deployment:
+            cache_deployment(self.workspace, None)
             raise NotUpError(f"Stack {self.workspace.name} is not up. Run `{way_up(self.workspace.stack)}`.")
-        return deployment
+        self._use(deployment)
 
     @property
-    def cloud(self) -> Cloud:
-        return targets.connect(self.deployment.target, self.deployment.project, self.deployment.impersonate)
+    def has_stack(self) -> bool:
+        """Whether the stack is still up, as far as we know."""
+        return not self._is_gone
 
-    def api(self) -> "TpuApi":
-        from tpustack.gcp.tpu import TpuApi
+    def slice_spec(self) -> "SliceSpec":
+        from tpustack.capacity.spec import SliceSpec  # pydantic is slow to import, and most commands never need it
 
-        return TpuApi(self.cloud, terminal)
+        if not self.deployment.slice_inputs:
+            raise self._no_slice()
+        return SliceSpec.load(self.deployment.slice_inputs, "Slice's inputs")
 
-    def records(self) -> "Records | None":
-        from tpustack.store.records import Records
+    def _no_slice(self) -> NotUpError:
+        fix = f"See `tpustack status`, or run `{way_up(self.workspace.stack)}`"
+        return NotUpError(f"Stack {self.workspace.name} has no ready slice. {fix}.")
 
-        known = self.deployment
-        return Records(self.cloud, known.bucket, known.stack, known.owner, terminal) if known.bucket else None
+    def locate(self, api_retry: float = math.inf) -> SliceStatus:
+        known, handle = self.deployment, replace(self.handle, cloud=self.handle.cloud.retrying_for(api_retry))
+        return locate(handle.backend, known.name, known.zones, known.pod.zone if known.pod else None)
 
-    def info(self) -> PodInfo:
-        if not self.deployment.pod:
-            self._refuse_if_released()
-            fix = f"See `tpustack status`, or run `{way_up(self.workspace.stack)}`"
-            raise NotUpError(f"Stack {self.workspace.name} has no ready slice. {fix}.")
-        return PodInfo.load(self.deployment.pod)
+    def knows(self, status: SliceStatus) -> bool:
+        """Whether the deployment in hand says where this slice's workers are."""
+        pod = self.deployment.pod
+        return status.phase is Phase.READY and pod is not None and pod.has_workers(status.node_ids, status.addresses)
 
-    def reach(self, selection: str | None = None) -> tuple[Pod, list[Worker], dict[int, TpustackError]]:
-        """The pod, the selected workers, and the errors of those among them that cannot be reached."""
-        pod, chosen, errors = self._connect(selection)
-        if errors and self._refill():
-            pod.close()
-            pod, chosen, errors = self._connect(selection)
-        if self._fresh:
+    def adopt(self, status: SliceStatus, log_in: bool = False) -> PodInfo:
+        """Learn a ready slice's workers from the API: `watch` may have bought it since Pulumi last looked."""
+        from tpustack.capacity import access
+
+        backend, spec, known = self.handle.backend, self.slice_spec(), self.deployment.pod
+        user = known.user if known and not log_in else access.login_user(backend, spec, status)
+        info = access.describe_pod(backend, spec, status, user)
+        self.deployment = replace(self.deployment, pod=info)
+        cache_deployment(self.workspace, self.deployment)
+        return info
+
+    def refill(self) -> PodInfo:
+        """Read the state and the API again, and return the workers. Raises if the stack has none."""
+        if not self.resources:
+            self.export()
+        status, known = self.locate(), self.deployment.pod
+        if status.phase is Phase.READY and not self.knows(status):
+            return self.adopt(status)
+        if known and not status.lost and status.node_ids == known.node_ids:
             cache_deployment(self.workspace, self.deployment)
-        return pod, chosen, errors
+            return known
+        self.handle.refuse_if_released()
+        if known and status.lost:
+            raise SliceLostError(f"The TPU was lost: {status.detail}. {self.handle.backend.loss_advice}.")
+        raise self._no_slice()
 
-    def pod(self, selection: str | None = None) -> tuple[Pod, list[Worker]]:
-        """As `reach`, for work that needs every selected worker and outlasts a cut link."""
-        pod, chosen, errors = self.reach(selection)
-        if errors:
-            raise WorkersError("connecting", errors)
-        self.keep_watch(pod)
-        return pod, chosen
-
-    def keep_watch(self, pod: Pod) -> None:
-        pod.be_patient(pod.timing.ssh)
-        pod.require_alive = self._require_alive
-
-    def _require_alive(self) -> None:
-        from tpustack.capacity.health import require_alive
-
+    def workers(self) -> PodInfo:
+        """Return where the workers are, checked against the API and not by logging in."""
+        known = self.deployment.pod
         try:
-            require_alive(self.api(), self.info())
-        except SliceLostError:
-            self._refuse_if_released()
-            raise
-
-    def _refuse_if_released(self) -> None:
-        records = self.records()
-        if release := records and records.release():
-            raise SliceLostError(release.describe())
-
-    def _connect(self, selection: str | None) -> tuple[Pod, list[Worker], dict[int, TpustackError]]:
-        from tpustack.cli.options import parse_workers
-
-        info = self.info()
-        try:
-            indexes = parse_workers(selection, len(info.workers))
+            is_current = self.knows(self.locate(api_retry=3))
         except TpustackError:
-            if self._fresh or not self._refill():  # the slice may have grown
-                raise
-            return self._connect(selection)
-        pod = Pod(info, self.deployment.private_key, self.cloud.route, self.cloud.timing, terminal)
-        chosen = [pod.workers[index] for index in indexes]
-        return pod, chosen, pod.attempt("connecting", Worker.connect, chosen).errors
+            is_current = True  # SSH needs neither the API nor credentials, and checks the host key itself
+        if not (known and is_current):
+            return self.refill()
+        if self.resources:
+            cache_deployment(self.workspace, self.deployment)
+        return known
 
-    def _refill(self) -> bool:
-        """Whether there is anything new to try."""
-        from tpustack.capacity import access, health
+    def open(self, everyone: bool = False) -> tuple[Pod, Outcomes[Greeting]]:
+        """Reach the slice, and greet worker 0 or `everyone`. A slice that has no agents yet gets them."""
+        if self.deployment.pod:
+            pod = self.handle.open_pod(self.deployment.pod)
+            pod.require_alive = lambda: None  # the API is asked below, if this fails
+            if self._is_reachable(pod):
+                greetings = greet(pod, None if everyone else [0])
+                if self._is_current(pod, greetings):
+                    if self.resources:
+                        cache_deployment(self.workspace, self.deployment)
+                    return self._keep_watch(pod), greetings
+            before = (self.handle.revision(pod.info), pod.info)
+            info = self.refill()
+            if (self.handle.revision(info), info) == before:
+                return self._greet_and_install(pod, everyone)
+            pod.close()
+        else:
+            info = self.refill()
+        return self._greet_and_install(self.handle.open_pod(info), everyone)
 
-        before = self.deployment
-        self.deployment = before if self._fresh else self._export()
-        self._fresh = True
-        self._require_alive()
-        api, info = self.api(), self.info()
-        seen = health.examine_pod(api, info)
-        if seen.phase == "ready":  # addresses change when a node is stopped and started
-            pod = access.describe_pod(api, seen, info.access, info.user, info.accelerator)
-            self.deployment = replace(self.deployment, pod=pod.dump())
-        return (before.private_key, PodInfo.load(before.pod)) != (self.deployment.private_key, self.info())
+    @staticmethod
+    def _is_reachable(pod: Pod) -> bool:
+        try:
+            pod.worker(0).connect()
+        except TpustackError:
+            return False
+        return True
+
+    def _is_current(self, pod: Pod, greetings: Outcomes[Greeting]) -> bool:
+        greeting = greetings.results.get(0)
+        return bool(
+            greeting and (greeting.revision, greeting.node_ids) == (self.handle.revision(pod.info), pod.info.node_ids)
+        )
+
+    def _greet_and_install(self, pod: Pod, everyone: bool) -> tuple[Pod, Outcomes[Greeting]]:
+        greetings = greet(pod, None if everyone else [0])
+        if 0 in greetings.errors and needs_agent(greetings.errors[0]):
+            ensure_agents(self.handle, pod)
+            greetings = greet(pod, None if everyone else [0])
+        return (self._keep_watch(pod) if greetings.results else pod), greetings
+
+    def _keep_watch(self, pod: Pod) -> Pod:
+        """From here on, outlast a connection that is cut, unless the API says that the slice has gone."""
+        handle = self.handle
+        pod.reconnect_timeout = pod.timing.ssh
+        pod.require_alive = lambda: handle.require_alive(pod.info)
+        return pod
+
+    def open_for_launch(self) -> tuple[Pod, Overview]:
+        """Reach the slice, with this client's agent on every worker."""
+        pod, greetings = self.open(everyone=True)
+        if 0 in greetings.results and not self._is_current(pod, greetings):
+            raise TpustackError(
+                "The slice has newer settings than Pulumi's state, so an update is under way or did not finish. "
+                "Wait for it, or run `pulumi up`."
+            )
+        return pod, ensure_agents(self.handle, pod, greetings)

@@ -18,6 +18,10 @@ from tpustack.project.binary import find_pulumi
 TWIN_SUFFIX = "-rehearsal"
 
 
+class PulumiError(TpustackError):
+    """A command of the Pulumi CLI failed."""
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
@@ -38,7 +42,7 @@ class Workspace:
         )
         if done.returncode:
             words = (done.stderr or "see above").strip().removeprefix("error: ")
-            raise TpustackError(f"`pulumi {' '.join(arguments[:2])}` failed: {words}.{self._hint(words)}")
+            raise PulumiError(f"`pulumi {' '.join(arguments[:2])}` failed: {words}.{self._hint(words)}")
         return done.stdout
 
     def _hint(self, words: str) -> str:
@@ -59,11 +63,11 @@ class Workspace:
 
     @staticmethod
     def _unattended() -> bool:
-        """Otherwise Pulumi may have to ask for the passphrase."""
+        """Whether Pulumi's errors can be captured. Otherwise it may have to ask for the passphrase."""
         return not os.isatty(0) or any(name.startswith("PULUMI_CONFIG_PASSPHRASE") for name in os.environ)
 
     def resources(self, secrets: bool = True) -> list[dict[str, Any]]:
-        exported = self.pulumi("stack", "export", "--stack", self.stack, *["--show-secrets"] * secrets)
+        exported = self.pulumi("stack", "export", "--stack", self.stack, *(["--show-secrets"] if secrets else []))
         return list(json.loads(exported).get("deployment", {}).get("resources") or [])
 
 
@@ -78,12 +82,12 @@ def _pulumi_file(name: str) -> dict[str, Any]:
 
 
 def backend_url() -> str:
-    """Empty when nobody is logged in. Read from Pulumi's files, since asking it would slow every command."""
+    """Return the backend, or nothing if nobody is logged in. Asking Pulumi itself would slow every command."""
     return os.environ.get("PULUMI_BACKEND_URL") or str(_pulumi_file("credentials.json").get("current", ""))
 
 
 def local_backend(folder: Path) -> str:
-    """With no .attrs files: Pulumi rewrites them in place, and a kill at that moment makes the stack unreadable."""
+    """Return a backend with no .attrs files. Pulumi rewrites those in place, and a kill then spoils the stack."""
     return f"{folder.as_uri()}?metadata=skip"
 
 
@@ -94,7 +98,7 @@ def selected_stack(root: Path) -> str | None:
 
 
 def way_up(stack: str) -> str:
-    """A bare `pulumi up` would buy the selected stack, which may be another one, and real."""
+    """Return the command that brings a stack up. A bare `pulumi up` would buy the selected one, which may be real."""
     original = stack.removesuffix(TWIN_SUFFIX)
     return f"pulumi up -s {stack}" if original == stack else f"tpustack rehearse -s {original} --keep"
 
@@ -104,7 +108,7 @@ def twin_folder(root: Path, stack: str) -> Path:
 
 
 def enter_twin(root: Path, stack: str) -> Workspace:
-    """Points this process, and what it starts, at a rehearsal's private backend and cloud."""
+    """Point this process, and what it starts, at a rehearsal's private backend and cloud."""
     folder = twin_folder(root, stack)
     for name in ("PULUMI_CONFIG_PASSPHRASE_FILE", "PULUMI_STACK"):
         os.environ.pop(name, None)

@@ -4,6 +4,7 @@ import getpass
 import secrets
 
 from tpustack.config.names import slug
+from tpustack.core.codec import FORMAT
 from tpustack.core.errors import TpustackError
 from tpustack.provider.lifecycle import Change, Lifecycle, Properties
 
@@ -41,4 +42,4 @@ class Claim(Lifecycle):
         return (state or {}) | {"impersonate": None} | inputs
 
     def apply(self, state: Properties | None, inputs: Properties) -> Properties:
-        return self.preview(state or {"format": 1, **new_identity()}, inputs)
+        return self.preview(state or {"format": FORMAT, **new_identity()}, inputs)

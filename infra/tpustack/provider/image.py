@@ -4,16 +4,16 @@ from tpustack.code import frozen
 from tpustack.core.errors import TpustackError
 from tpustack.environment.image import build_and_push
 from tpustack.environment.job import JobSpec
-from tpustack.provider.lifecycle import Change, Lifecycle, Place, Properties
+from tpustack.provider.lifecycle import Change, Lifecycle, Location, Properties
 
 
-class ImageInputs(Place):
+class ImageInputs(Location):
     job: JobSpec
     code: str
     repository: str
 
 
-class ImageState(Place):
+class ImageState(Location):
     build: str | None
     repository: str
     image: str
@@ -34,4 +34,4 @@ class Image(Lifecycle):
             # The engine would let the slice wait for hours. This ends its wait and keeps its place in the queue.
             self.progress.cancelled.set()
             raise
-        return ImageState(**new.place(), build=new.job.build, repository=new.repository, image=image).model_dump()
+        return ImageState(**new.location(), build=new.job.build, repository=new.repository, image=image).model_dump()

@@ -1,119 +1,142 @@
-"""Job: the running command. The truth about it is on the workers and in the bucket, since `run` starts no engine."""
+"""Job: the running command. The truth about it is on worker 0 and in the bucket, since `run` starts no engine."""
 
-from contextlib import suppress
+import time
 from dataclasses import replace
 
+from tpustack.code import frozen
+from tpustack.core.digests import digest_of
 from tpustack.core.errors import CancelledError, TpustackError
-from tpustack.core.files import digest_of
 from tpustack.core.pod import PodInfo
-from tpustack.core.progress import Progress
-from tpustack.environment.job import JobSpec
-from tpustack.provider.lifecycle import Change, Place, Properties, UnfinishedError, has_unknowns
+from tpustack.core.records import Attempt, Desired, Intent, Status
+from tpustack.environment.job import JobSpec, secret_values
+from tpustack.provider.lifecycle import Change, Location, Properties, UnfinishedError, has_unknowns, unknown_keys
 from tpustack.provider.training import OnWorkers, TrainingInputs
-from tpustack.store.records import JobRecord
+from tpustack.store.records import Records
 
 _BRIEFLY = 3
+_NOT_STARTED = "not started"
 
 
 class JobInputs(TrainingInputs):
     job: JobSpec
+    code: str
     wait: bool = False
     stall_limit: float | None = None
-    launcher: str = "up"
-    declared: Properties  # the stack, for the snapshot
 
     def wanted(self) -> dict[str, str]:
+        """Return a digest for each input that a difference is shown under."""
         return {
             "pod": digest_of(self.nodes),
             "job": digest_of(self.job.digest, self.image),
-            "declared": digest_of(self.declared),
+            "bucket": digest_of(self.bucket),
+            "stall_limit": digest_of(self.stall_limit),
         }
 
 
-class JobState(Place):
+class JobState(Location):
     done: dict[str, str] = {}  # empty unless the last attempt finished
     name: str
     attempt: int = 0
-    status: str = "not started"
+    status: str = _NOT_STARTED
+
+    def show(self, attempt: Attempt) -> None:
+        self.name, self.attempt, self.status = attempt.job.name, attempt.number, attempt.status.value
+
+
+def _current(records: Records) -> tuple[Desired, Attempt | None]:
+    desired = records.read_desired().record or Desired()
+    return desired, records.latest_attempt(desired.job.id) if desired.job else None
 
 
 class Job(OnWorkers):
     def diff(self, state: Properties, inputs: Properties) -> Change:
         if has_unknowns(inputs):
-            return Change([key for key, value in inputs.items() if has_unknowns(value)])
+            return Change(unknown_keys(inputs))
         old, new = JobState.load(state, "Job's state"), JobInputs.load(inputs, "Job's inputs")
         if not new.pod:
             return Change()
         changed = [key for key, digest in new.wanted().items() if old.done.get(key) != digest]
         records = self.records(new)
+        if old.bucket != new.bucket and old.status == Status.RUNNING.value:
+            self.progress.warn(f"The bucket changes, so job {old.name} is started again if it is still running.")
         if not records:
-            return Change(changed or ["wait"] * (new.wait and old.status == "running"))
-        record = records.job()
-        alive = bool(record and record.nodes == new.nodes and record.seems_alive(records.cloud.timing.stale_record))
-        if record and record.digest == new.job.digest:
-            settled = record.status == "succeeded" or (alive and not new.wait)
-            return Change(changed or ["status"] * (not settled))
-        if record and alive:
-            self.progress.warn(
-                f"This stops job {record.name} (attempt {record.attempt}, started by `{record.launcher}`)."
-            )
-        return Change(changed or ["job"])
+            is_awaited = new.wait and old.status == Status.RUNNING.value
+            return Change(changed or (["wait"] if is_awaited else []))
+        return Change(self._compare_with_bucket(records, new) or changed)
+
+    def _compare_with_bucket(self, records: Records, new: JobInputs) -> list[str]:
+        desired, attempt = _current(records)
+        is_alive = bool(
+            attempt
+            and not attempt.ending
+            and attempt.nodes == new.nodes
+            and desired.intent is Intent.RUN
+            and time.time() - attempt.updated < records.cloud.timing.stale_record
+        )
+        if attempt and attempt.job.digest == new.job.digest:
+            is_settled = attempt.status is Status.SUCCEEDED or (is_alive and not new.wait)
+            return [] if is_settled else ["status"]
+        if attempt and is_alive:
+            self.progress.warn(attempt.stop_warning())
+        return ["job"]
 
     def apply(self, state: Properties | None, inputs: Properties) -> Properties:
         new = JobInputs.load(inputs, "Job's inputs")
-        current = JobState(**new.place(), name=new.job.name)
+        current = JobState(**new.location(), name=new.job.name)
         if not new.pod:
-            return self.read("", current.model_dump())
+            return self.read("", current.model_dump(), inputs)
         try:
             self._run(new, current)
         except TpustackError as error:
-            detached = isinstance(error, CancelledError) and current.status == "running"
-            words = (
-                "Stopped waiting; the job goes on. See `tpustack logs` and `tpustack stop`." if detached else str(error)
-            )
-            raise UnfinishedError(words, current) from None
+            is_detached = isinstance(error, CancelledError) and current.status != _NOT_STARTED
+            words = "Stopped waiting; the job goes on. See `tpustack logs` and `tpustack stop`."
+            raise UnfinishedError(words if is_detached else str(error), current) from None
         current.done = new.wanted()
         return current.model_dump()
 
     def _run(self, new: JobInputs, current: JobState) -> None:
-        from tpustack.hooks import launch, verdict
+        from tpustack.control import agents, follow, submit
 
-        options = launch.LaunchOptions(new.launcher, new.stall_limit, new.declared)
-        with self.connected(new) as pod:
-            context = self.context(new, pod)
-            if context.records and new.launcher == "up":
-                context.records.declare_job(new.job.digest)
-            if record := launch.attach(context, options):
-                verdict.mend_record(context.records, record)
-                self.progress.note(f"{record.describe()} It was not started again.")
-            else:
-                record = launch.launch(context, options)
-            current.attempt, current.status = record.attempt, record.status
-            if new.wait and record.status == "running":
-                ended, tail = verdict.wait(pod, context.records, record)
-                current.status = ended.status
-                if ended.status != "succeeded":
+        handle, secrets = self.handle_of(new), secret_values(new.job.secrets, new.secrets)
+        tree = frozen.thaw(self.root / new.code)
+        submission = submit.Submission(new.job, tree, secrets, "up", new.stall_limit, new.repository, new.image)
+
+        def warn(attempt: Attempt) -> None:
+            if not new.bucket or attempt.bucket != new.bucket:  # otherwise the diff has said it
+                self.progress.warn(attempt.stop_warning())
+
+        with self.connected(handle, new) as pod:
+            overview = agents.ensure_agents(handle, pod)
+            attempt = submit.attach(handle, pod, overview, submission)
+            if attempt:
+                self.progress.note(f"{attempt.describe()} It was not started again.")
+            job = attempt.job if attempt else submit.submit(handle, pod, overview, submission, warn)
+            current.status = Status.STARTING.value
+            if not (attempt and attempt.started):
+                attempt = follow.wait_for_start(pod, job)
+            current.show(attempt)
+            if new.wait and attempt.status is not Status.SUCCEEDED:
+                ended, tail = follow.wait_for_end(handle, pod, job)
+                current.show(ended)
+                if ended.status is not Status.SUCCEEDED:
                     raise TpustackError(f"{ended.describe()}\n{tail}".strip())
                 self.progress.note(f"{tail}\n{ended.describe()}".strip())
 
-    def read(self, identity: str, state: Properties) -> Properties:
+    def read(self, identity: str, state: Properties, inputs: Properties) -> Properties:
         old = JobState.load(state, "Job's state")
         records = self.records(old)
-        record: JobRecord | None = records.job() if records else None
-        if record:
-            old.name, old.attempt, old.status = record.name, record.attempt, record.status
+        if attempt := records and _current(records)[1]:
+            old.show(attempt)
         return old.model_dump()
 
     def delete(self, state: Properties, inputs: Properties) -> None:
-        from tpustack.hooks import verdict
-        from tpustack.hooks.pod import Pod
+        from tpustack.control.stop import withdraw_jobs
 
+        handle = self.handle_of(TrainingInputs.load(inputs, "Job's inputs"))
         if not inputs.get("pod"):
+            withdraw_jobs(handle, None, _BRIEFLY)
             return
-        cloud = self.cloud(Place.load(state, "Job's state"))
-        timing = replace(cloud.timing, connect=_BRIEFLY, silence=_BRIEFLY)
-        pod = Pod(
-            PodInfo.load(inputs["pod"]), inputs["private_key"], cloud.route, timing, Progress(self.progress.cancelled)
-        )
-        with suppress(TpustackError), pod:
-            verdict.stop(pod, grace=_BRIEFLY, retire=True)
+        timing = replace(handle.cloud.timing, connect=_BRIEFLY, silence=2 * _BRIEFLY)
+        brief = replace(handle, cloud=replace(handle.cloud, timing=timing).retrying_for(_BRIEFLY))
+        with brief.open_pod(PodInfo.load(inputs["pod"])) as pod:
+            withdraw_jobs(handle, pod, _BRIEFLY)

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tpustack.config.stored import Stored
+from tpustack.control.handle import StackHandle
 from tpustack.core.progress import Progress
 from tpustack.gcp.context import Cloud, Connect
-from tpustack.store.records import Records, Stored
+from tpustack.store.records import Records
 
 Properties = dict[str, Any]
 # The engine's marker for a value that is not known yet. Diff can see it in a real update too.
@@ -17,6 +19,10 @@ def has_unknowns(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(has_unknowns, value.values() if isinstance(value, dict) else value))
     return value == UNKNOWN
+
+
+def unknown_keys(inputs: Properties) -> list[str]:
+    return [key for key, value in inputs.items() if has_unknowns(value)]
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class UnfinishedError(Exception):
         self.state = state.model_dump()
 
 
-class Place(Stored):
+class Location(Stored):
     """Where a resource lives. Each one stores it, so that `destroy` needs no program."""
 
     target: str
@@ -43,8 +49,8 @@ class Place(Stored):
     owner: str
     bucket: str | None = None
 
-    def place(self) -> Properties:
-        return self.model_dump(include=set(Place.model_fields) - {"format"})
+    def location(self) -> Properties:
+        return self.model_dump(include=set(Location.model_fields) - {"format"})
 
 
 @dataclass
@@ -60,7 +66,7 @@ class Lifecycle:
         return Change()
 
     def preview(self, state: Properties | None, inputs: Properties) -> Properties:
-        """The outputs that are known without doing anything. The rest are unknown."""
+        """Return the outputs that are known without doing anything. The rest are unknown."""
         return {}
 
     def apply(self, state: Properties | None, inputs: Properties) -> Properties:
@@ -70,8 +76,8 @@ class Lifecycle:
     def identify(self, state: Properties) -> str:
         return str(state["owner"])
 
-    def read(self, identity: str, state: Properties) -> Properties | None:
-        """None makes the engine forget the resource."""
+    def read(self, identity: str, state: Properties, inputs: Properties) -> Properties | None:
+        """Return the resource as it is now. None makes the engine forget the resource."""
         return state
 
     def inputs_after_read(self, state: Properties, inputs: Properties) -> Properties:
@@ -80,10 +86,12 @@ class Lifecycle:
     def delete(self, state: Properties, inputs: Properties) -> None:
         pass
 
-    def cloud(self, place: Place) -> Cloud:
-        return self.connect(place.target, place.project, place.impersonate)
+    def cloud(self, location: Location) -> Cloud:
+        return self.connect(location.target, location.project, location.impersonate)
 
-    def records(self, place: Place) -> Records | None:
-        return (
-            Records(self.cloud(place), place.bucket, place.stack, place.owner, self.progress) if place.bucket else None
-        )
+    def handle(self, location: Location, create: str = "queued", private_key: str = "") -> StackHandle:
+        facts = (location.stack, location.owner, create, location.bucket, location.impersonate, private_key)
+        return StackHandle(self.cloud(location), *facts, self.progress)
+
+    def records(self, location: Location) -> Records | None:
+        return self.handle(location).records

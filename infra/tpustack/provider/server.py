@@ -23,16 +23,18 @@ from tpustack.gcp.context import Connect
 from tpustack.provider.lifecycle import Lifecycle, Properties, UnfinishedError
 
 Vet = Callable[[Properties], None]  # refuses a provider's settings by raising
+Advise = Callable[[Path, str, str], str]  # makes the commands in a text name the stack, given the project and stack
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 400 << 20)]
 
 
 class EngineProgress(Progress):
     """Shows beside one resource in Pulumi's display."""
 
-    def __init__(self, engine: Any, urn: str, cancelled: threading.Event) -> None:
+    def __init__(self, engine: Any, urn: str, cancelled: threading.Event, reword: Callable[[str], str]) -> None:
         super().__init__(cancelled)
         self._engine = engine
         self._urn = urn
+        self._reword = reword
         self._last = ""
 
     def _log(self, text: str, severity: Any, ephemeral: bool = False) -> None:
@@ -47,10 +49,10 @@ class EngineProgress(Progress):
         self._log(text, engine_pb2.INFO, ephemeral=True)
 
     def note(self, text: str) -> None:
-        self._log(text, engine_pb2.INFO)
+        self._log(self._reword(text), engine_pb2.INFO)
 
     def warn(self, text: str) -> None:
-        self._log(text, engine_pb2.WARNING)
+        self._log(self._reword(text), engine_pb2.WARNING)
 
 
 def _plain(struct: struct_pb2.Struct) -> Properties:
@@ -64,19 +66,20 @@ def _struct(properties: Properties) -> struct_pb2.Struct:
 
 
 def _lifecycle_call(method: Callable[[Any, Lifecycle, Any], Any]) -> Callable[[Any, Any, Any], Any]:
-    """Finds the resource's lifecycle, and turns its failures into one message for the user."""
+    """Find the resource's lifecycle, and turn its failures into one message for the user."""
 
     @functools.wraps(method)
     def call(self: "Servicer", request: Any, context: Any) -> Any:
         if request.type not in self.types:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"This plugin does not serve {request.type}.")
-        lifecycle = self.types[request.type](
-            self.connect, EngineProgress(self.engine, request.urn, self.cancelled), self.root
-        )
+        stack = request.urn.removeprefix("urn:pulumi:").partition("::")[0]
+        reword = functools.partial(self.advise, self.root, stack)
+        progress = EngineProgress(self.engine, request.urn, self.cancelled, reword)
+        lifecycle = self.types[request.type](self.connect, progress, self.root)
         try:
             return method(self, lifecycle, request)
         except UnfinishedError as error:
-            message = str(error)
+            message = reword(str(error))
             partial = provider_pb2.ErrorResourceInitFailed(
                 id=lifecycle.identify(error.state), properties=_struct(error.state), reasons=[message]
             )
@@ -84,7 +87,7 @@ def _lifecycle_call(method: Callable[[Any, Lifecycle, Any], Any]) -> Callable[[A
             status.details.add().Pack(partial)
             context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
         except TpustackError as error:
-            message = str(error)
+            message = reword(str(error))
         except Exception:
             message = f"This is a bug in tpustack:\n{traceback.format_exc()}"
         return context.abort(grpc.StatusCode.UNKNOWN, message)
@@ -96,9 +99,16 @@ class Servicer(provider_pb2_grpc.ResourceProviderServicer):
     """CheckConfig and DiffConfig stay unimplemented: a `replaces` from them would buy a new TPU."""
 
     def __init__(
-        self, types: Mapping[str, type[Lifecycle]], version: str, connect: Connect, engine: Any, vet: Vet
+        self,
+        types: Mapping[str, type[Lifecycle]],
+        version: str,
+        connect: Connect,
+        engine: Any,
+        vet: Vet,
+        advise: Advise,
     ) -> None:
         self.vet = vet
+        self.advise = advise
         self.types = types
         self.version = version
         self.connect = connect
@@ -151,7 +161,7 @@ class Servicer(provider_pb2_grpc.ResourceProviderServicer):
 
     @_lifecycle_call
     def Read(self, lifecycle: Lifecycle, request: Any) -> Any:
-        state = lifecycle.read(request.id, _plain(request.properties))
+        state = lifecycle.read(request.id, _plain(request.properties), _plain(request.inputs))
         if state is None:
             return provider_pb2.ReadResponse()
         inputs = _struct(lifecycle.inputs_after_read(state, _plain(request.inputs)))
@@ -163,13 +173,19 @@ class Servicer(provider_pb2_grpc.ResourceProviderServicer):
         return empty_pb2.Empty()
 
 
-def serve(types: Mapping[str, type[Lifecycle]], version: str, connect: Connect, vet: Vet = lambda _: None) -> None:
-    """The engine passes its address as the last argument, and reads our port from the first line of output."""
+def serve(
+    types: Mapping[str, type[Lifecycle]],
+    version: str,
+    connect: Connect,
+    vet: Vet = lambda _: None,
+    advise: Advise = lambda root, stack, text: text,
+) -> None:
+    """Serve until the engine goes. It passes its address as the last argument, and reads our port from the output."""
     if len(sys.argv) < 2 or ":" not in sys.argv[-1]:
         sys.exit("This is a plugin that Pulumi starts by itself. Run `pulumi up`, or `tpustack --help`.")
     parent = os.getppid()
     engine = engine_pb2_grpc.EngineStub(grpc.insecure_channel(sys.argv[-1], _OPTIONS))
-    servicer = Servicer(types, version, connect, engine, vet)
+    servicer = Servicer(types, version, connect, engine, vet, advise)
     server = grpc.server(ThreadPoolExecutor(16), options=_OPTIONS)
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(servicer, server)
     port = server.add_insecure_port("127.0.0.1:0")

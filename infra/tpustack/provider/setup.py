@@ -1,46 +1,74 @@
-"""Setup: the agent, the environment and the device check on every worker. It only ever updates."""
+"""Setup: the agent on every worker, the stack's limits, and proof that the workers are fit for the job.
 
+The job's environment is built by worker 0 as the first part of each attempt, so that there is one way to do it.
+"""
+
+from dataclasses import replace
+
+from tpustack.capacity.spec import Policy
+from tpustack.core.codec import FORMAT
+from tpustack.core.digests import digest_of
 from tpustack.core.errors import TpustackError
-from tpustack.core.files import digest_of
-from tpustack.provider.lifecycle import Change, Place, Properties, UnfinishedError, has_unknowns
+from tpustack.core.pod import PodInfo
+from tpustack.provider.lifecycle import Change, Location, Properties, UnfinishedError, has_unknowns, unknown_keys
 from tpustack.provider.training import OnWorkers, TrainingInputs
-from tpustack.store.records import Policy
+
+_BRIEFLY = 3
 
 
 class SetupInputs(TrainingInputs):
     policy: Policy
 
     def wanted(self) -> dict[str, str]:
-        """By the input that a difference is shown under."""
+        """Return a digest for each input that a difference is shown under."""
+        limits = self.policy.limits
         return {
-            "pod": digest_of(self.nodes),
+            "pod": digest_of(self.nodes, self.pod.get("access"), self.impersonate),
             "job": digest_of(self.job and self.job.environment_digest, self.image),
-            "policy": digest_of(self.policy.ttl, self.policy.teardown, self.policy.retries, self.bucket),
+            "policy": digest_of(
+                limits.ttl, self.policy.teardown, limits.retries, limits.preemption_retries, self.bucket
+            ),
         }
 
 
-class SetupState(Place):
+class SetupState(Location):
     done: dict[str, str] = {}  # empty unless the last attempt finished
 
 
 class Setup(OnWorkers):
     def diff(self, state: Properties, inputs: Properties) -> Change:
         if has_unknowns(inputs):
-            return Change([key for key, value in inputs.items() if has_unknowns(value)])
+            return Change(unknown_keys(inputs))
         old, new = SetupState.load(state, "Setup's state"), SetupInputs.load(inputs, "Setup's inputs")
-        return Change([key for key, digest in new.wanted().items() if new.pod and old.done.get(key) != digest])
+        if not new.pod:
+            return Change()
+        changed = [key for key, digest in new.wanted().items() if old.done.get(key) != digest]
+        return Change(changed if old.format == FORMAT else ["format"])
 
     def apply(self, state: Properties | None, inputs: Properties) -> Properties:
-        from tpustack.hooks import setup
+        from tpustack.control.agents import prepare_slice
 
         new = SetupInputs.load(inputs, "Setup's inputs")
         if not new.pod:
-            return SetupState(**new.place()).model_dump()
+            return SetupState(**new.location()).model_dump()
+        handle = self.handle_of(new)
         try:
-            with self.connected(new) as pod:
-                setup.prepare_slice(pod, self.records(new), new.policy)
-                if new.job:
-                    setup.Setup(self.context(new, pod)).ensure()
+            with self.connected(handle, new) as pod:
+                prepare_slice(handle, pod, new.policy.limits, declare=True)
         except TpustackError as error:
-            raise UnfinishedError(str(error), SetupState(**new.place())) from None
-        return SetupState(**new.place(), done=new.wanted()).model_dump()
+            raise UnfinishedError(str(error), SetupState(**new.location())) from None
+        return SetupState(**new.location(), done=new.wanted()).model_dump()
+
+    def delete(self, state: Properties, inputs: Properties) -> None:
+        """Take the agent off a TPU that outlives the stack."""
+        if inputs.get("create") != "existing" or not inputs.get("pod"):
+            return
+        from tpustack.hooks.install import uninstall_agents
+
+        handle = self.handle_of(TrainingInputs.load(inputs, "Setup's inputs"))
+        cloud = replace(handle.cloud, timing=replace(handle.cloud.timing, connect=_BRIEFLY))
+        try:
+            with replace(handle, cloud=cloud).open_pod(PodInfo.load(inputs["pod"])) as pod:
+                uninstall_agents(pod)
+        except TpustackError as error:
+            self.progress.warn(f"The agent may still be running on the TPU. {error}")

@@ -1,28 +1,55 @@
-"""Slice: the hardware. It is replaced only for a hardware key, or because it is dead."""
+"""Slice: the hardware. It is replaced only for a hardware key. A dead one is an update, which buys the next."""
 
 from contextlib import suppress
 from typing import Literal
 
+from pydantic import BaseModel
+
 from tpustack.capacity import access
-from tpustack.capacity.acquire import Acquisition, lost_node_error
-from tpustack.capacity.health import Health, examine, examine_pod
-from tpustack.capacity.spec import SliceSpec
+from tpustack.capacity.backend import Phase, Settings, SliceStatus
+from tpustack.capacity.locate import locate
+from tpustack.capacity.purchase import Buyer, unusable
+from tpustack.capacity.spec import SliceSpec, order_of
 from tpustack.capacity.sweep import sweep
-from tpustack.config.fields import format_duration
+from tpustack.config.stored import Stored
+from tpustack.control import slices
+from tpustack.control.handle import StackHandle
+from tpustack.core.codec import FORMAT
+from tpustack.core.digests import digest_of
+from tpustack.core.durations import format_duration
 from tpustack.core.errors import CancelledError, TpustackError
-from tpustack.core.files import digest_of
 from tpustack.core.pod import PodInfo
-from tpustack.gcp.tpu import TpuApi
-from tpustack.provider.lifecycle import Change, Lifecycle, Place, Properties, UnfinishedError, has_unknowns
-from tpustack.store.records import Release
+from tpustack.core.records import Intent, Release
+from tpustack.provider.lifecycle import (
+    Change,
+    Lifecycle,
+    Location,
+    Properties,
+    UnfinishedError,
+    has_unknowns,
+    unknown_keys,
+)
 
 
-class SliceInputs(Place, SliceSpec):
+class SliceInputs(Location, SliceSpec):
     known_zones: list[str]
     private_key: str
 
 
-class SliceState(Place):
+class Marks(BaseModel):
+    """The user's label keys and tags, so that one that they removed can be told from a stranger's."""
+
+    labels: list[str] = []
+    tags: list[str] = []
+
+
+class StoredRelease(Stored):
+    digest: str | None = None
+    declared: str | None = None
+    reason: str
+
+
+class SliceState(Location):
     status: Literal["unfinished", "ready", "lost", "released"] = "unfinished"
     name: str
     queued: bool
@@ -30,15 +57,25 @@ class SliceState(Place):
     zone: str | None = None
     hardware: dict[str, str]
     runtime: str
-    marks: access.Marks = access.Marks()
+    marks: Marks = Marks()
     settings: str = ""
     startup_script: str | None = None  # a digest
     pod: Properties = {}
-    release: Release | None = None
+    release: StoredRelease | None = None
+
+    def show_release(self, release: Release) -> None:
+        self.status, self.pod = "released", {}
+        self.release = StoredRelease(digest=release.digest, declared=release.declared, reason=release.reason)
+
+    def describes(self, status: SliceStatus) -> bool:
+        """Whether this is a finished record of that ready slice."""
+        if self.status != "ready" or status.phase is not Phase.READY:
+            return False
+        return PodInfo.load(self.pod).has_workers(status.node_ids, status.addresses)
 
 
 def _settings(new: SliceInputs) -> str:
-    """What can change on a live slice."""
+    """Return a digest of what can change on a live slice."""
     return digest_of(
         new.tpu.labels, new.tpu.tags, new.network.access, new.network.os_login, new.impersonate, new.bucket
     )
@@ -52,77 +89,83 @@ class Slice(Lifecycle):
     def identify(self, state: Properties) -> str:
         return str(state["name"])
 
+    def _handle(self, old: SliceState) -> StackHandle:
+        return self.handle(old, "queued" if old.queued else "direct")
+
+    def _locate(self, old: SliceState, more_zones: list[str] | None = None) -> SliceStatus:
+        """Find the slice by its owner's mark: `watch` may have bought one in another zone."""
+        last_zone = old.zone if old.pod else None
+        return locate(self._handle(old).backend, old.name, [*old.zones, *(more_zones or [])], last_zone)
+
+    def _release(self, state: SliceState) -> Release | None:
+        if state.release:
+            return Release(state.release.reason, state.release.digest, state.release.declared)
+        records = self.records(state) if state.queued else None
+        return records.release() if records else None
+
     def diff(self, state: Properties, inputs: Properties) -> Change:
         old = SliceState.load(state, "Slice's state")
         if inputs["owner"] != old.owner:
             return Change(["owner"], replace=True)
         if has_unknowns(inputs):
-            return Change([key for key, value in inputs.items() if has_unknowns(value)])
+            return Change(unknown_keys(inputs))
         new = SliceInputs.load(inputs, "Slice's inputs")
-        health = self._examine(old)
+        status = self._locate(old, new.known_zones)
         # After the look at the slice: it writes this record before it deletes itself.
         if release := self._release(old):
             return self._diff_released(old, new, release)
-        if changed := self._changed_hardware(old, new):
+        if changed := self._changed_hardware(old, new, status):
             self.progress.warn(f"The TPU is replaced, because these changed: {', '.join(changed)}.")
             return Change(["tpu"], replace=True)
-        if health and health.lost and old.queued and old.status != "unfinished":
-            self.progress.warn(f"The TPU was lost: {health.detail}. A new one takes its place.")
-            return Change(["status"], replace=True)
+        if status.lost and old.queued and old.status != "unfinished":
+            self.progress.warn(f"The TPU was lost: {status.detail}. A new one takes its place.")
         if old.startup_script != _script_digest(new):
             self.progress.warn("tpu.startup_script runs only at boot, so the edit applies to the next slice.")
-        if not self._is_current(old, health):
+        if not old.describes(status) or self._is_suspended(old):
             return Change(["status"])
+        if old.format != FORMAT:
+            return Change(["format"])
         return Change(["tpu", "network"] if old.settings != _settings(new) else [])
 
-    def _examine(self, old: SliceState) -> Health | None:
-        api = TpuApi(self.cloud(old), self.progress)
-        return examine(api, old.zone, old.name, old.queued) if old.zone else None
-
-    def _release(self, old: SliceState) -> Release | None:
-        records = self.records(old) if old.queued else None
-        return old.release or (records.release() if records else None)
+    def _is_suspended(self, old: SliceState) -> bool:
+        """Whether a destroy began and did not finish."""
+        records = self.records(old)
+        desired = records.read_desired().record if records else None
+        return bool(desired and (desired.buying_suspended or desired.intent is Intent.GO))
 
     def _diff_released(self, old: SliceState, new: SliceInputs, release: Release) -> Change:
         if not release.covers(new.policy.digest):
-            return Change(["policy"], replace=True)
+            return Change(["policy"])
         self.progress.note(release.describe())
         return Change([] if old.status == "released" else ["status"])
 
-    def _changed_hardware(self, old: SliceState, new: SliceInputs) -> list[str]:
+    def _changed_hardware(self, old: SliceState, new: SliceInputs, status: SliceStatus) -> list[str]:
         wanted = new.hardware()
         changed = [
             key for key in sorted(wanted.keys() | old.hardware.keys()) if wanted.get(key) != old.hardware.get(key)
         ]
-        changed += ["runtime"] * (new.tpu.runtime not in (None, old.runtime))
-        return changed + ["zone"] * (old.zone is not None and old.zone not in new.tpu.zone)
-
-    def _is_current(self, old: SliceState, health: Health | None) -> bool:
-        if old.status != "ready" or not health or health.phase != "ready":
-            return False
-        pod = PodInfo.load(old.pod)
-        addresses = [access.addresses(endpoint) for node in health.nodes for endpoint in node.endpoints]
-        return (pod.node_ids, [(worker.internal, worker.external) for worker in pod.workers]) == (
-            health.node_ids,
-            addresses,
-        )
+        if new.tpu.runtime not in (None, old.runtime if status.lost else status.runtime):
+            changed.append("runtime")
+        if not status.lost and status.zone not in new.tpu.zone:
+            changed.append("zone")
+        return changed
 
     def preview(self, state: Properties | None, inputs: Properties) -> Properties:
         if not state or has_unknowns(inputs):
             return {}
-        old = SliceState.load(state, "Slice's state")
-        health = self._examine(old)
-        if self._release(old):
-            return state | {"status": "released", "pod": {}}
-        if health and health.lost and not old.queued:
-            raise lost_node_error(SliceInputs.load(inputs, "Slice's inputs"), health.detail)
-        return state if self._is_current(old, health) else {}
+        old, new = SliceState.load(state, "Slice's state"), SliceInputs.load(inputs, "Slice's inputs")
+        status = self._locate(old, new.known_zones)
+        if release := self._release(old):
+            return state | {"status": "released", "pod": {}} if release.covers(new.policy.digest) else {}
+        if status.lost and not old.queued:
+            raise unusable(self.handle(new, new.tpu.create).backend, status)
+        return state if old.describes(status) else {}
 
     def apply(self, state: Properties | None, inputs: Properties) -> Properties:
         new = SliceInputs.load(inputs, "Slice's inputs")
         old = SliceState.load(state, "Slice's state") if state else None
         current = SliceState(
-            **new.place(),
+            **new.location(),
             name=new.name,
             queued=new.tpu.create == "queued",
             zones=new.known_zones,
@@ -131,75 +174,89 @@ class Slice(Lifecycle):
             **(old.model_dump(include={"zone", "marks", "pod", "release"}) if old else {}),
         )
         current.startup_script = old.startup_script if old else _script_digest(new)
-        api = TpuApi(self.cloud(new), self.progress)
-        acquisition = Acquisition(api, new)
+        handle = self.handle(new, new.tpu.create, new.private_key)
+        buyer = slices.new_buyer(handle, order_of(new, handle.cloud, new.known_zones))
         try:
-            if not self._stays_released(api, new, current):
-                self._bring_up(api, acquisition, new, current)
-            elif current.release and not old:  # otherwise the diff has said it
-                self.progress.note(current.release.describe())
+            if not self._stays_released(handle, new, current):
+                self._bring_up(handle, buyer, new, current)
+            elif not old and (release := self._release(current)):  # otherwise the diff has said it
+                self.progress.note(release.describe())
         except TpustackError as error:
-            current.zone = acquisition.zone
-            raise UnfinishedError(self._last_words(error, new, current), current) from None
+            current.zone = buyer.purchase.zone or current.zone
+            raise UnfinishedError(self._last_words(error, new, buyer), current) from None
         return current.model_dump()
 
-    def _stays_released(self, api: TpuApi, new: SliceInputs, current: SliceState) -> bool:
-        release, records = self._release(current), self.records(new)
-        if release:
-            sweep(api, new.owner, new.known_zones)  # in case its own deletion did not go through
-        if release and release.covers(new.policy.digest):
-            current.status, current.pod, current.release = "released", {}, release
+    def _stays_released(self, handle: StackHandle, new: SliceInputs, current: SliceState) -> bool:
+        release = self._release(current)
+        if not release:
+            return False
+        sweep(handle.backend, new.known_zones)  # in case its own deletion did not go through
+        if release.covers(new.policy.digest):
+            current.show_release(release)
             return True
-        current.release = None
-        if records and release:
-            records.forget_release()
+        if handle.records:
+            slices.forget_release(handle)
+        current.release, current.pod = None, {}
         return False
 
-    def _bring_up(self, api: TpuApi, acquisition: Acquisition, new: SliceInputs, current: SliceState) -> None:
-        from tpustack.provider.pods import wait_for_ssh
+    def _bring_up(self, handle: StackHandle, buyer: Buyer, new: SliceInputs, current: SliceState) -> None:
+        from tpustack.control.agents import wait_for_ssh
 
         self.progress.sleep(0)  # a failed image build has called the update off
-        if new.tpu.create != "existing" and not current.pod:
-            access.check_way_in(api, new)
-        if records := self.records(new):
-            records.set_policy(new.policy)
-        health = acquisition.queue(new.known_zones) if current.queued else acquisition.find()
-        current.zone, current.runtime = acquisition.zone, health.nodes[0].body.get("runtimeVersion", current.runtime)
-        for node in health.nodes:
-            access.bring_up_to_date(api, new, node, current.marks)
-        current.marks = access.Marks(labels=list(new.tpu.labels), tags=new.tpu.tags)
-        user = access.login_user(api, new, health.nodes[0])
-        pod = access.describe_pod(api, health, new.network.access, user, new.tpu.accelerator)
-        current.pod = pod.dump()
-        wait_for_ssh(api.cloud, pod, new.private_key, self.progress)
-        self.progress.status(f"{len(pod.workers)} workers ready in {pod.zone}")
+        backend, known = handle.backend, PodInfo.load(current.pod) if current.pod else None
+        is_new = not known or backend.observe(known.zone, new.name).node_ids != known.node_ids
+        if is_new:
+            current.pod, current.startup_script = {}, _script_digest(new)
+            if new.tpu.create != "existing":
+                access.check_network(backend, new)
+        slices.declare_slice(handle, buyer.order, new.policy.limits, is_new)
+        status = slices.buy(handle, buyer)
+        current.zone, current.runtime = status.zone, status.runtime or current.runtime
+        marks = current.marks
+        backend.apply_settings(
+            status, Settings(new.key_line(handle.cloud.ssh_user), new.labels(), new.tags(), marks.labels, marks.tags)
+        )
+        current.marks = Marks(labels=list(new.tpu.labels), tags=new.tpu.tags)
+        info = access.describe_pod(backend, new, status, access.login_user(backend, new, status))
+        current.pod = info.dump()
+        with handle.open_pod(info) as pod:
+            wait_for_ssh(pod, None if is_new else [0])
+        self.progress.status(f"{len(info.workers)} workers ready in {info.zone}")
         current.status, current.settings = "ready", _settings(new)
 
-    def _last_words(self, error: TpustackError, new: SliceInputs, current: SliceState) -> str:
-        if not (isinstance(error, CancelledError) and current.zone and current.queued):
+    def _last_words(self, error: TpustackError, new: SliceInputs, buyer: Buyer) -> str:
+        if not (isinstance(error, CancelledError) and buyer.purchase.zone):
             return str(error)
         return (
-            f"Stopped waiting. {new.name} is still queued, or already granted, in {current.zone}, and bills once "
-            "granted. `pulumi up` goes on with it and `pulumi destroy` cancels it. Ungranted, it expires within "
+            f"Stopped waiting. {new.name} is still queued, or already granted, in {buyer.purchase.zone}, and bills "
+            "once granted. `pulumi up` goes on with it and `pulumi destroy` cancels it. Ungranted, it expires within "
             f"{format_duration(new.tpu.queue_limit)}."
         )
 
-    def read(self, identity: str, state: Properties) -> Properties | None:
-        """Never forgets the slice: a dead request holds quota, and a released one must not be bought again."""
+    def read(self, identity: str, state: Properties, inputs: Properties) -> Properties | None:
+        """Adopt the slice as it is now. It is never forgotten: a dead request holds quota."""
         old = SliceState.load(state, "Slice's state")
-        lost = old.status == "ready" and examine_pod(TpuApi(self.cloud(old), self.progress), PodInfo.load(old.pod)).lost
+        status = self._locate(old) if old.status in ("ready", "lost") else None
         if release := self._release(old):
-            old.status, old.pod, old.release = "released", {}, release
-        elif lost:
+            old.show_release(release)
+        elif status and status.phase is Phase.READY and not old.describes(status):
+            spec, user = SliceSpec.load(inputs, "Slice's inputs"), PodInfo.load(old.pod).user
+            old.pod = access.describe_pod(self._handle(old).backend, spec, status, user).dump()
+            old.status, old.zone = "ready", status.zone
+        elif status and status.node_ids != old.pod.get("node_ids"):
             old.status = "lost"
         return old.model_dump()
 
     def delete(self, state: Properties, inputs: Properties) -> None:
+        """This cannot tell a destroy from a hardware edit, so the jobs are kept."""
         old = SliceState.load(state, "Slice's state")
-        if old.queued:
-            if old.pod:
-                self._examine(old)  # fails if the zone was closed to us, which a sweep would take for empty
-            sweep(TpuApi(self.cloud(old), self.progress), old.owner, old.zones)
-            with suppress(TpustackError):  # a record that stays can only prevent a purchase
-                if records := self.records(old):
-                    records.forget_release()
+        handle = self._handle(old)
+        slices.suspend_buying(handle)
+        if not old.queued:
+            return
+        if old.pod and old.zone:
+            handle.backend.observe(old.zone, old.name)  # fails if the zone was closed, which a sweep takes for empty
+        sweep(handle.backend, list(dict.fromkeys([*old.zones, *inputs.get("known_zones", [])])))
+        with suppress(TpustackError):  # a record that stays can only prevent a purchase
+            if handle.records:
+                handle.records.retrying_for(10).forget_release()

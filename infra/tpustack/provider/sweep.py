@@ -3,11 +3,11 @@
 import time
 
 from tpustack.capacity.sweep import sweep
-from tpustack.gcp.tpu import TpuApi
-from tpustack.provider.lifecycle import UNKNOWN, Change, Lifecycle, Place, Properties
+from tpustack.control.slices import mark_destroyed
+from tpustack.provider.lifecycle import UNKNOWN, Change, Lifecycle, Location, Properties
 
 
-class SweepState(Place):
+class SweepState(Location):
     zones: list[str]  # every zone ever configured
     foundation: str  # a digest of the APIs, grants and rules under the slice
     foundation_changed: float = 0
@@ -19,7 +19,9 @@ class Sweep(Lifecycle):
         if inputs["owner"] != state["owner"]:
             return Change(["owner"], replace=True)
         changed = [key for key in ("foundation", "kept", "bucket", "impersonate") if state.get(key) != inputs.get(key)]
-        return Change(changed + ["zones"] * bool(set(inputs["zones"]) - set(state["zones"])))
+        if set(inputs["zones"]) - set(state["zones"]):
+            changed.append("zones")
+        return Change(changed)
 
     def preview(self, state: Properties | None, inputs: Properties) -> Properties:
         return self.apply(state, inputs) | ({} if state else {"foundation_changed": UNKNOWN})
@@ -36,6 +38,8 @@ class Sweep(Lifecycle):
 
     def delete(self, state: Properties, inputs: Properties) -> None:
         old = SweepState.load(state, "Sweep's state")
-        sweep(TpuApi(self.cloud(old), self.progress), old.owner, old.zones)
+        handle = self.handle(old)
+        mark_destroyed(handle)
+        sweep(handle.backend, old.zones)
         if old.kept:
             self.progress.note(f"Your data stays in {self.cloud(old).bucket_url(old.kept)}.")

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tpustack.code import frozen
+from tpustack.control.handle import StackHandle
 from tpustack.core.pod import PodInfo
-from tpustack.environment.job import JobSpec, secret_values
-from tpustack.provider.lifecycle import Lifecycle, Place, Properties
+from tpustack.environment.job import JobSpec
+from tpustack.provider.lifecycle import Lifecycle, Location, Properties
 
 if TYPE_CHECKING:
-    from tpustack.hooks.context import JobContext
     from tpustack.hooks.pod import Pod
 
 
-class TrainingInputs(Place):
+class TrainingInputs(Location):
     pod: Properties = {}  # empty once the slice has released itself
     private_key: str
+    create: str | None = None  # format 1 did not have it
     job: JobSpec | None = None
     code: str | None = None
     secrets: dict[str, str] = {}
@@ -29,19 +29,12 @@ class TrainingInputs(Place):
 
 
 class OnWorkers(Lifecycle):
+    def handle_of(self, inputs: TrainingInputs) -> StackHandle:
+        create = inputs.create or ("queued" if inputs.pod.get("request") else "direct")
+        return self.handle(inputs, create, inputs.private_key)
+
     @contextmanager
-    def connected(self, new: TrainingInputs) -> Iterator["Pod"]:
-        from tpustack.provider.pods import watched_pod
-
-        with watched_pod(self.cloud(new), PodInfo.load(new.pod), new.private_key, self.progress) as pod:
-            pod.connect()
+    def connected(self, handle: StackHandle, inputs: TrainingInputs) -> Iterator["Pod"]:
+        with handle.open_pod(PodInfo.load(inputs.pod)) as pod:
+            pod.reconnect_timeout = pod.timing.ssh
             yield pod
-
-    def context(self, new: TrainingInputs, pod: "Pod") -> "JobContext":
-        from tpustack.hooks.context import JobContext
-
-        assert new.job and new.code
-        tree, secrets = frozen.thaw(self.root / new.code), secret_values(new.job.secrets, new.secrets)
-        context = JobContext(pod, self.cloud(new), self.records(new), new.job, tree, secrets, new.repository, new.image)
-        context.inspect()
-        return context

@@ -4,6 +4,7 @@ import fcntl
 import getpass
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,14 +13,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from tpustack.core.durations import Timing
 from tpustack.core.errors import TpustackError
 from tpustack.core.files import user_cache
-from tpustack.gcp.context import GOOGLE_ENDPOINTS, Cloud, Route, Timing, WorkerTraits
+from tpustack.gcp.context import GOOGLE_ENDPOINTS, Cloud, Route, WorkerTraits
+from tpustack.rehearsal import MODEL
 from tpustack.rehearsal.tokens import RehearsalTokens
 
 FOLDER_VARIABLE = "TPUSTACK_REHEARSAL_DIR"
 PLUGIN_VERSION = "0.0.1-rehearsal"
-_TIMING = Timing(poll=0.25, api_retry=10, settle=15, provisioning=120, ssh=60, silence=30, retry_grace=60)
+_TIMING = Timing(
+    poll=0.25,
+    api_retry=10,
+    settle=15,
+    provisioning=120,
+    ssh=60,
+    silence=30,
+    retry_grace=60,
+    heartbeat=4,
+    provisional=8,
+    lease=15,
+    upload=5,
+    upload_hold=60,
+    backstop=20,
+)
 
 
 def is_held(lock: Path) -> bool:
@@ -39,7 +56,7 @@ class Rehearsal:
 
     @classmethod
     def join(cls, folder: Path | None = None) -> Self:
-        """The cloud stays up while this process lives."""
+        """Join the cloud, starting it if need be. It stays up while this process lives."""
         if sys.platform != "linux":
             raise TpustackError("The rehearsal runs on Linux only. Use a Linux machine or container for it.")
         folder = (folder or Path(os.environ.get(FOLDER_VARIABLE) or user_cache() / "rehearsal")).absolute()
@@ -52,7 +69,19 @@ class Rehearsal:
             if not is_held(folder / "daemon.lock"):
                 _start_daemon(folder)
             _await_endpoint(folder)
-            return cls(folder)
+            joined = cls(folder)
+            return joined if joined.facts.get("model", 1) >= MODEL else joined._replace_daemon()
+
+    def _replace_daemon(self) -> Self:
+        """Put this release's daemon in the place of an older one. The workers' processes are not its to take along."""
+        self.control("state")  # it saves its state after each call
+        os.kill(self.facts["pid"], signal.SIGKILL)
+        with (self.folder / "daemon.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)  # returns when it has died
+        _start_daemon(self.folder)
+        _await_endpoint(self.folder)
+        type(self)(self.folder).control("faults", timing=self.facts["timing"])
+        return type(self)(self.folder)
 
     def cloud(self, project: str) -> Cloud:
         return Cloud(

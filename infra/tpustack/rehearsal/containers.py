@@ -27,9 +27,9 @@ def command(folder: Path, arguments: list[str]) -> list[str]:
         after += [f"--label=TPUSTACK_REHEARSAL_WORKER={worker}"]
         after += [f"--volume={shared}:{shared}" for shared in (hook, folder / "buckets")]
     if podman:
-        before += ["--cgroup-manager=cgroupfs", "--events-backend=file"] + ["--runtime=runc"] * bool(
-            shutil.which("runc")
-        )
+        before += ["--cgroup-manager=cgroupfs", "--events-backend=file"]
+        if shutil.which("runc"):
+            before += ["--runtime=runc"]
         if worker:
             before += [f"--root={worker}/containers", f"--runroot={short}/run", f"--tmpdir={short}/tmp"]
         if verb in (["run"], ["build"]):  # podman's defaults are above a restricted machine's hard limits
@@ -39,7 +39,8 @@ def command(folder: Path, arguments: list[str]) -> list[str]:
         if verb in (["login"], ["pull"], ["push"]) and rest[-1].startswith("127."):
             logins = Path(worker or folder, "registry-auth.json")
             after += ["--tls-verify=false"]
-            after += [f"--authfile={logins}"] * (verb == ["login"] or logins.exists())
+            if verb == ["login"] or logins.exists():
+                after += [f"--authfile={logins}"]
     return [engine, *before, *verb, *after, *rest]
 
 

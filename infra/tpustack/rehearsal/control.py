@@ -23,8 +23,11 @@ class Actions:
         self._world = world
         self._fleet = fleet
 
-    def _machines(self, workers: list[int] | None = None) -> list[Machine]:
-        machines = [machine for node in self._world.nodes.values() for machine in self._fleet.machines_of(node)]
+    def _nodes(self, node_ids: list[str] | None) -> list[Json]:
+        return [node for node in self._world.nodes.values() if node_ids is None or node["body"]["id"] in node_ids]
+
+    def _machines(self, workers: list[int] | None = None, node_ids: list[str] | None = None) -> list[Machine]:
+        machines = [machine for node in self._nodes(node_ids) for machine in self._fleet.machines_of(node)]
         return machines if workers is None else [machines[index] for index in workers]
 
     async def faults(self, **changes: Any) -> None:
@@ -59,10 +62,10 @@ class Actions:
             self._world.journal.clear()
         return calls
 
-    async def preempt(self, notice: float = 0, seen_as: str | None = None) -> None:
-        """Take every node away, as Google does, or leave it listed in the state `seen_as`."""
+    async def preempt(self, notice: float = 0, seen_as: str | None = None, node_ids: list[str] | None = None) -> None:
+        """Take the nodes away, all by default, or leave them listed in the state `seen_as`."""
         world = self._world
-        nodes = [node for node in world.nodes.values() if node["body"]["state"] != "DELETING"]
+        nodes = [node for node in self._nodes(node_ids) if node["body"]["state"] != "DELETING"]
         for node in nodes:
             node["notice"] = notice > 0
         await asyncio.sleep(notice)
@@ -76,13 +79,17 @@ class Actions:
                 world.set_state(node, seen_as or "PREEMPTED")
         await self._fleet.reconcile()
 
-    async def reboot(self, workers: list[int] | None = None) -> None:
-        machines = self._machines(workers)
+    async def reboot(
+        self, workers: list[int] | None = None, node_ids: list[str] | None = None, stay_down: bool = False
+    ) -> None:
+        """Cut the power, and with `stay_down` start nothing afterwards."""
+        machines = self._machines(workers, node_ids)
         kill_processes(machines)
         for machine in machines:
             machine.links.cut()
             await machine.clean_up(wipe=False)
-            machine.run_startup_script()
+            if not stay_down:
+                machine.boot()
 
     async def cut(self, workers: list[int] | None = None) -> None:
         for machine in self._machines(workers):
@@ -105,7 +112,7 @@ class Actions:
         """Back to an empty project with no faults."""
         await self.wipe()
         world = self._world
-        for store in (world.resources, world.login_keys, world.most_slices, world.journal):
+        for store in (world.resources, world.login_keys, world.most_slices, world.journal, world.last_writes):
             store.clear()
         for bucket in (world.folder / "buckets").iterdir():
             shutil.rmtree(bucket)

@@ -1,39 +1,41 @@
-"""A rehearsal for a machine that has no Pulumi CLI: the same slice and hooks, called directly."""
+"""A rehearsal for a machine that has no Pulumi CLI. It calls what Pulumi's resources would call."""
 
 from tpustack.capacity.access import describe_pod
-from tpustack.capacity.acquire import Acquisition
-from tpustack.capacity.spec import SliceSpec
-from tpustack.cli.logs import follow_to_end
-from tpustack.cli.output import terminal
+from tpustack.capacity.spec import Policy, SliceSpec, order_of
+from tpustack.control import agents, follow, slices
+from tpustack.control.handle import StackHandle
 from tpustack.control.plan import Plan
+from tpustack.control.submit import Submission, submit
+from tpustack.core.progress import Progress
+from tpustack.core.records import Limits
 from tpustack.environment.job import secret_values
-from tpustack.gcp.tpu import TpuApi
-from tpustack.hooks.context import JobContext
-from tpustack.hooks.launch import LaunchOptions, launch
 from tpustack.hooks.lines import Sink
-from tpustack.hooks.setup import prepare_slice
 from tpustack.provider.claim import new_identity
-from tpustack.provider.pods import watched_pod
 from tpustack.rehearsal.client import Rehearsal
-from tpustack.store.records import Policy
+
+_BUCKET = "output"
 
 
-def train_without_engine(plan: Plan, rehearsal: Rehearsal, sink: Sink) -> int:
-    config, identity = plan.stack.config, new_identity()
-    cloud = rehearsal.cloud(plan.stack.required_project())
-    api, tpu = TpuApi(cloud, terminal), config.tpu.model_copy(update={"create": "queued"})
-    spec = SliceSpec(stack=plan.stack.name, tpu=tpu, network=config.network, policy=Policy(), **identity)
-    info = describe_pod(api, Acquisition(api, spec).queue(tpu.zone), "internal", cloud.ssh_user, tpu.accelerator)
-    with watched_pod(cloud, info, identity["private_key"], terminal) as pod:
-        pod.connect()
-        prepare_slice(pod, None, spec.policy)
+def train_without_engine(plan: Plan, rehearsal: Rehearsal, sink: Sink, progress: Progress) -> int:
+    """Return the job's exit code."""
+    stack, identity = plan.stack, new_identity()
+    cloud, tpu = rehearsal.cloud(stack.required_project()), stack.config.tpu.model_copy(update={"create": "queued"})
+    # Whatever the stack says: checkpoint libraries need one output folder for all workers.
+    (rehearsal.folder / "buckets" / _BUCKET).mkdir(exist_ok=True)
+    handle = StackHandle(
+        cloud, stack.name, identity["owner"], "queued", _BUCKET, None, identity["private_key"], progress
+    )
+    network = stack.config.network.model_copy(update={"access": "internal"})
+    spec = SliceSpec(stack=stack.name, tpu=tpu, network=network, policy=Policy(), **identity)
+    status = slices.buy(handle, slices.new_buyer(handle, order_of(spec, cloud, [])))
+    with handle.open_pod(describe_pod(handle.backend, spec, status, cloud.ssh_user)) as pod:
+        agents.wait_for_ssh(pod)
+        overview = agents.prepare_slice(handle, pod, Limits(retries=stack.config.job.retries), declare=True)
         if not (plan.job and plan.tree):
             return 0
-        # One folder for all workers, as a bucket would be: checkpoint libraries need that.
-        output = {"TPUSTACK_OUTPUT": str(rehearsal.folder / "buckets" / "output")}
-        job = plan.job.model_copy(update={"variables": plan.job.variables | output})
-        repository = cloud.repository_url(tpu.region, "images")
-        context = JobContext(pod, cloud, None, job, plan.tree, secret_values(job.secrets, {}), repository)
-        context.inspect()
-        record = launch(context, LaunchOptions("run", config.job.stall_limit, {}))
-        return follow_to_end(pod, pod.workers, record.name, record.attempt, sink)
+        secrets, repository = secret_values(plan.job.secrets, {}), cloud.repository_url(tpu.region, "images")
+        submission = Submission(plan.job, plan.tree, secrets, "run", stack.config.job.stall_limit, repository)
+        job = submit(handle, pod, overview, submission, lambda attempt: None)
+        ended = follow.follow_logs(handle, pod, follow.wait_for_start(pod, job), sink)
+    progress.note(ended.describe())
+    return ended.exit_code

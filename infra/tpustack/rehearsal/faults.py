@@ -12,21 +12,22 @@ _NAMES = {3: "INVALID_ARGUMENT", 5: "NOT_FOUND", 6: "ALREADY_EXISTS", 7: "PERMIS
 class StatusError(Exception):
     """A google.rpc.Status, by its gRPC code."""
 
-    def __init__(self, code: int, message: str) -> None:
+    def __init__(self, code: int, message: str, http: int | None = None) -> None:
         super().__init__(message)
         self.status = {"code": code, "message": message}
-        self.http = _HTTP[code]
+        self.http = http or _HTTP[code]
         self.reply = {"error": {"code": self.http, "message": message, "status": _NAMES.get(code, "UNKNOWN")}}
 
 
 class InjectedError(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    call: str  # a regular expression for `METHOD /path`
+    call: str  # a regular expression for `METHOD /path`, which for an upload ends in the object's name
     code: int = 14
     message: str = "The service is currently unavailable."
     times: int | None = None  # always, if unset
-    # before or after the call takes effect; or, for a create, inside its operation or as the request's failure
-    when: Literal["before", "after", "operation", "request"] = "before"
+    # before or after the call takes effect, or as a reply that is cut short;
+    # or, for a create, inside its operation or as the request's failure
+    when: Literal["before", "after", "mid-body", "operation", "request"] = "before"
     who: Literal["user", "worker"] | None = None
 
 
@@ -39,6 +40,7 @@ class Faults(BaseModel):
     quota: int | None = None  # requests per zone, in any state
     step_seconds: float = 0.1  # how long each passing state lasts
     upload_seconds: float = 0
+    write_interval: float = 1  # Storage allows about one write a second to one object
     endless_operations: bool = False
     page_size: int = 100
     token_lifetime: float = 3600

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any, ClassVar
 
+from tpustack.capacity.cloud_tpu import open_backend
 from tpustack.capacity.sweep import remove
 from tpustack.config.stack_file import REHEARSAL_PROJECT
 from tpustack.core.errors import TpustackError
@@ -68,7 +69,7 @@ class Recorded(Lifecycle):
         )
         return inputs
 
-    def read(self, identity: str, state: Properties) -> Properties | None:
+    def read(self, identity: str, state: Properties, inputs: Properties) -> Properties | None:
         found = self._service().find(self._path(identity))
         return found and found["properties"]
 
@@ -77,7 +78,7 @@ class Recorded(Lifecycle):
         return {key: value for key, value in state.items() if key != "email"}
 
     def delete(self, state: Properties, inputs: Properties) -> None:
-        if self.read(self.identify(state), state):
+        if self.read(self.identify(state), state, inputs):
             self._service().call("DELETE", self._path(self.identify(state)))
 
 
@@ -99,18 +100,22 @@ class DirectNode(Recorded):
             body = {key: value for key, value in inputs.items() if key not in ("name", "zone")}
             operation = self._service().call("POST", path.rpartition("/")[0], body, nodeId=inputs["name"])
         for _ in self.progress.polls(api.cloud.timing.poll, api.cloud.timing.provisioning):
-            if api.finished(operation):
+            progress = api.operation(operation["name"])
+            if progress.error:
+                raise progress.error
+            if progress.done:
                 return inputs
         raise TpustackError("timeout while waiting for the operation")
 
-    def read(self, identity: str, state: Properties) -> Properties | None:
+    def read(self, identity: str, state: Properties, inputs: Properties) -> Properties | None:
         node = TpuApi(self._cloud(), self.progress).node(state["zone"], state["name"])
         return state | {"metadata": node.metadata} if node else None
 
     def delete(self, state: Properties, inputs: Properties) -> None:
-        api = TpuApi(self._cloud(), self.progress)
-        if node := api.node(state["zone"], state["name"]):
-            remove(api, node)
+        backend = open_backend("direct", self._cloud(), "", self.progress)
+        for holding in backend.list_all(state["zone"]):
+            if holding.name == state["name"]:
+                remove(backend, holding)
 
 
 def _refuse_real_projects(settings: dict[str, Any]) -> None:

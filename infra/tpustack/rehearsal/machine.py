@@ -1,6 +1,8 @@
 """One worker: an address, a home, a host key, and whatever runs there."""
 
 import asyncio
+import re
+import shlex
 import shutil
 import signal
 import socket
@@ -50,7 +52,7 @@ class Machine:
         self._booted = time.monotonic()
         self._tasks = {asyncio.create_task(self._accept())}
         if first_boot:
-            self.run_startup_script()
+            self.boot()
 
     def change_host_key(self) -> None:
         self.host_key = asyncssh.generate_private_key("ssh-ed25519")
@@ -72,7 +74,11 @@ class Machine:
             return self.world.login_keys
         return [line.partition(":")[2] for line in metadata.get("ssh-keys", "").splitlines() if ":" in line]
 
-    def run_startup_script(self) -> None:
+    def boot(self) -> None:
+        """Run what a real worker runs at boot: the startup script, and the command of each systemd unit."""
+        for unit in (self.home / "system/etc/systemd/system").glob("*.service"):
+            for command in re.findall(r"(?m)^ExecStart=(.*)", unit.read_text()):
+                self._background(self._run("setsid", "-f", *shlex.split(command)))
         if script := self.node["body"].get("metadata", {}).get("startup-script"):
             (self.home / "system" / "startup-script").write_text(script)
             self._background(self._run("sh", "-c", "bash system/startup-script >system/startup.log 2>&1 &"))
@@ -128,7 +134,7 @@ class Machine:
 
 
 def kill_processes(machines: list[Machine]) -> None:
-    """All at once, as a power cut would: none may live to see another die."""
+    """Kill the workers' processes all at once, as a power cut would: none may live to see another die."""
     homes = [str(machine.home) for machine in machines]
     for _ in range(50):
         pids = processes.marked(MARK, *homes)

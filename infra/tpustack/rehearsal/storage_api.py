@@ -1,20 +1,22 @@
 """As much of the Storage JSON API as tpustack calls. A bucket is a folder, which is what jobs see as their output."""
 
 import asyncio
+import math
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+import time
 from pathlib import Path
 
 from aiohttp import web
 
-from tpustack.rehearsal.faults import StatusError
+from tpustack.rehearsal.faults import StatusError, only
 from tpustack.rehearsal.web import NODE, WORLD, page
 from tpustack.rehearsal.world import World
 
 routes = web.RouteTableDef()
 BUCKET_TYPE = "gcp:storage/bucket:Bucket"
+_SMALL_BYTES = 1 << 20  # an object up to this size is sent without a thread
 
 
 def bucket_folder(world: World, name: str) -> Path:
@@ -39,34 +41,68 @@ async def list_buckets(request: web.Request) -> web.Response:
     return page(request, "items", [{"name": bucket["name"], "location": bucket["location"]} for bucket in found])
 
 
+def _generation(facts: os.stat_result) -> int:
+    """A file's time in microseconds, since jobs write to the folder too."""
+    return facts.st_mtime_ns // 1000
+
+
+def _check_write(request: web.Request, path: Path) -> None:
+    """Apply the request's precondition, and the limit on writes to one object."""
+    world = request.app[WORLD]
+    only(dict(request.query), "uploadType name ifGenerationMatch alt", "a write to Storage")
+    if "ifGenerationMatch" in request.query:
+        current = _generation(path.stat()) if path.is_file() else 0
+        if request.query["ifGenerationMatch"] != str(current):
+            raise StatusError(9, "At least one of the pre-conditions you specified did not hold.", http=412)
+    now = time.monotonic()
+    if now - world.last_writes.get(path, -math.inf) < world.faults.write_interval:
+        raise StatusError(8, f"The object {path.name} exceeded the rate limit for object mutation operations.")
+    if len(world.last_writes) > 10_000:
+        world.last_writes = {name: at for name, at in world.last_writes.items() if now - at < 60}
+    world.last_writes[path] = now
+
+
 @routes.get("/storage/v1/b/{bucket}/o")
 async def list_objects(request: web.Request) -> web.Response:
-    prefix, root = request.query.get("prefix", ""), _path(request, "")
-    paths = (
-        Path(folder, name) for folder, _, names in os.walk(_path(request, prefix.rpartition("/")[0])) for name in names
-    )
-    names = sorted(str(path.relative_to(root)) for path in paths)
-    return page(request, "items", [{"name": name} for name in names if name.startswith(prefix)])
+    prefix, delimiter, root = request.query.get("prefix", ""), request.query.get("delimiter"), _path(request, "")
+    if delimiter not in (None, "/"):
+        raise StatusError(3, "The rehearsal does not model other delimiters than a slash.")
+    names: list[str] = []
+    for folder, folders, files in os.walk(_path(request, prefix.rpartition("/")[0])):
+        names += [str(Path(folder, name).relative_to(root)) for name in files]
+        if delimiter:  # Storage has no empty folders
+            filled = [name for name in folders if any(files for _, _, files in os.walk(Path(folder, name)))]
+            names += [f"{Path(folder, name).relative_to(root)}/" for name in filled]
+            break
+    listed = sorted(name for name in names if name.startswith(prefix))
+    return page(request, "items", [name if name.endswith("/") else {"name": name} for name in listed])
 
 
 @routes.get("/storage/v1/b/{bucket}/o/{name:.+}")
 async def download(request: web.Request) -> web.StreamResponse:
     try:
         file = _path(request, request.match_info["name"]).open("rb")
-    except (FileNotFoundError, IsADirectoryError):
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise StatusError(5, "No such object.") from None
     if request.query.get("alt") != "media":
         file.close()
         raise StatusError(3, "The rehearsal does not model object metadata.")
-    return web.Response(body=file)
+    facts = os.fstat(file.fileno())
+    headers = {"X-Goog-Generation": str(_generation(facts))}
+    if facts.st_size > _SMALL_BYTES:
+        return web.Response(body=file, headers=headers)
+    with file:
+        return web.Response(body=file.read(), headers=headers)
 
 
 @routes.delete("/storage/v1/b/{bucket}/o/{name:.+}")
 async def delete(request: web.Request) -> web.Response:
-    with suppress(FileNotFoundError):
-        _path(request, request.match_info["name"]).unlink()
-        return web.Response(status=204)
-    raise StatusError(5, "No such object.")
+    path = _path(request, request.match_info["name"])
+    if not path.is_file():
+        raise StatusError(5, "No such object.")
+    _check_write(request, path)
+    path.unlink()
+    return web.Response(status=204)
 
 
 @routes.post("/upload/storage/v1/b/{bucket}/o")
@@ -79,8 +115,15 @@ async def upload(request: web.Request) -> web.Response:
             async for chunk in request.content.iter_any():
                 file.write(chunk)
             world.uploaded_by_user += 0 if request[NODE] else file.tell()
+        # Nothing is awaited from here on, so the check and the write are one step.
+        _path(request, "")
+        _check_write(request, path)
+        os.utime(draft, ns=(time.time_ns(), time.time_ns()))  # the file system's own clock is too coarse
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
-    return web.json_response({"name": request.query["name"], "bucket": request.match_info["bucket"]})
+    generation = str(_generation(path.stat()))
+    return web.json_response(
+        {"name": request.query["name"], "bucket": request.match_info["bucket"], "generation": generation}
+    )

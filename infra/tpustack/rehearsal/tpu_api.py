@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from tpustack.config import catalog
-from tpustack.config.names import OWNER_LABEL
+from tpustack.core.labels import OWNER_LABEL
 from tpustack.rehearsal.faults import StatusError, only
 from tpustack.rehearsal.web import FLEET, NODE, WORLD, injected, page, require_api
 from tpustack.rehearsal.world import Json, World, hardware_of, now
@@ -160,7 +160,7 @@ def _check_node(node: Json) -> None:
 
 
 def _add_request(world: World, name: str, body: Json, alpha: bool) -> Json:
-    only(body, _REQUEST_FIELDS + _ALPHA_REQUEST_FIELDS * alpha, "a queued resource")
+    only(body, _REQUEST_FIELDS + _ALPHA_REQUEST_FIELDS if alpha else _REQUEST_FIELDS, "a queued resource")
     many_key = "multiNodeParams" if alpha else "multisliceParams"
     specs = []
     for spec in body["tpu"]["nodeSpec"]:

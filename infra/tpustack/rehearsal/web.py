@@ -25,7 +25,8 @@ def call_of(request: web.Request) -> str:
 
 
 def injected(request: web.Request, when: str) -> StatusError | None:
-    return request.app[WORLD].faults.take(call_of(request), "worker" if request.get(NODE) else "user", when)
+    call = f"{call_of(request)}/{request.query['name']}" if "name" in request.query else call_of(request)
+    return request.app[WORLD].faults.take(call, "worker" if request.get(NODE) else "user", when)
 
 
 async def _authenticate(request: web.Request) -> None:
@@ -58,10 +59,12 @@ async def gate(
         if error := injected(request, "before"):
             raise error
         response = await handler(request)
-        if request.method != "GET" and not request.path.startswith("/upload/"):
+        if request.method != "GET" and "/storage/" not in request.path:
             world.save()
         if error := injected(request, "after"):
             raise error
+        if injected(request, "mid-body"):
+            return await _cut_short(request, response)
         return response
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
         # Not 404, which would mean "gone" to a client.
@@ -71,13 +74,27 @@ async def gate(
     return web.json_response(error.reply, status=error.http, headers={"WWW-Authenticate": 'Basic realm="rehearsal"'})
 
 
+async def _cut_short(request: web.Request, whole: web.StreamResponse) -> web.StreamResponse:
+    """Announce a body, send its first byte, and hang up."""
+    response = web.StreamResponse(status=whole.status, headers=whole.headers)
+    response.content_length = 1000
+    await response.prepare(request)
+    await response.write(b"{")
+    if request.transport:
+        request.transport.close()
+    return response
+
+
 def require_api(request: web.Request, service: str) -> None:
     if service in request.app[WORLD].faults.disabled_apis:
         raise StatusError(7, f"The {service} API has not been used in project rehearsal before or it is disabled.")
 
 
 def page(request: web.Request, key: str, items: list[Any]) -> web.Response:
+    """Return one page of a list. A plain string among Storage's items is a folder, which goes under `prefixes`."""
     start = int(request.query.get("pageToken") or 0)
     end = start + request.app[WORLD].faults.page_size
-    reply = {key: items[start:end], "nextPageToken": str(end) if end < len(items) else ""}
+    folders = [item for item in items[start:end] if isinstance(item, str)]
+    rest = [item for item in items[start:end] if not isinstance(item, str)]
+    reply = {key: rest, "prefixes": folders, "nextPageToken": str(end) if end < len(items) else ""}
     return web.json_response({name: value for name, value in reply.items() if value})

@@ -13,6 +13,7 @@ from typing import Any
 
 from tpustack.config import catalog
 from tpustack.core.files import write_private
+from tpustack.rehearsal import MODEL
 from tpustack.rehearsal.faults import Faults, StatusError
 
 Json = dict[str, Any]
@@ -41,6 +42,7 @@ class World:
         self.journal: deque[Json] = deque(maxlen=5000)
         self.most_slices: dict[str, int] = {}  # per owner label, the most requests that existed at once
         self.uploaded_by_user = 0
+        self.last_writes: dict[Path, float] = {}  # when each object was last written or deleted through the API
         self.quitting = False
 
     def save(self) -> None:
@@ -53,7 +55,7 @@ class World:
 
     def publish(self) -> None:
         """Tell clients where we are. Whoever can read this can get a shell, so it is owner-only."""
-        facts = self.sockets | {"secret": self.secret, "timing": self.faults.timing, "pid": os.getpid()}
+        facts = self.sockets | {"secret": self.secret, "timing": self.faults.timing, "pid": os.getpid(), "model": MODEL}
         write_private(self.folder / "endpoint.json", json.dumps(facts))
 
     def begin(self, entry: Json, verb: str) -> Json:

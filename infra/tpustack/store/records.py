@@ -1,167 +1,181 @@
-"""What tpustack keeps in the bucket. docs/architecture.md lists the objects and their format."""
+"""Reads and writes one owner's records in the bucket.
 
-import json
-import time
-from typing import Any, Self, TypeVar
+Workers can write all of them. So they may decide whether a slice is bought, but never what is bought.
+"""
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from __future__ import annotations
 
+from dataclasses import dataclass, replace
+from typing import Generic, List, TypeVar
+
+from tpustack.core.codec import FORMAT, dumps, load_record
 from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
+from tpustack.core.records import Attempt, Desired, Release
+from tpustack.core.spec import LaunchSpec, StoredCode
+from tpustack.core.threads import Task
 from tpustack.gcp.context import Cloud
-from tpustack.gcp.storage import Bucket
+from tpustack.gcp.storage import ABSENT, Bucket
+from tpustack.store.layout import Layout
 
-FORMAT = 1
-
-
-class Stored(BaseModel):
-    """Data that outlives this version. Unknown keys are tolerated; a newer format is not."""
-
-    model_config = ConfigDict(defer_build=True)
-    format: int = FORMAT
-
-    @classmethod
-    def load(cls, data: Any, where: str) -> Self:
-        if isinstance(data, dict) and data.get("format", FORMAT) > FORMAT:
-            raise TpustackError(f"{where} was written by a newer tpustack. Upgrade tpustack.")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            keys = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
-            raise TpustackError(f"{where} is damaged ({keys or 'not a JSON object'}). Restore or delete it.") from None
+T = TypeVar("T")
 
 
-class JobRecord(Stored):
-    """The current job. Worker 0 writes it, and keeps `updated` fresh while the job runs."""
-
-    name: str
-    digest: str
-    attempt: int
-    launch: str
-    launcher: str
-    nodes: list[str]
-    workers: int
-    # running, succeeded, failed, stopped, replaced (by a new launch), preempted or interrupted
-    status: str = "running"
-    failures: int = 0
-    preemptions: int = 0
-    started: float = 0
-    updated: float = 0
-    worker: int | None = None
-    code: int | None = None
-    reason: str = ""
-
-    def seems_alive(self, patience: float) -> bool:
-        return self.status == "running" and time.time() - self.updated < patience
-
-    def describe(self) -> str:
-        verb = {"running": "is running", "succeeded": "succeeded", "failed": "failed"}.get(self.status)
-        why = f": {self.reason}" if self.reason else ""
-        return f"Job {self.name} (attempt {self.attempt}) {verb or f'was {self.status}'}{why}."
+@dataclass(frozen=True)
+class Versioned(Generic[T]):
+    record: T | None
+    version: int  # what a conditional write compares
 
 
-class Release(Stored):
-    """Written by a slice just before it deletes itself."""
-
-    digest: str | None = None  # of the job that last ran
-    declared: str | None = None  # of the job that `pulumi up` last declared, which `run` may have replaced
-    reason: str
-
-    def covers(self, digest: str | None) -> bool:
-        return digest in (self.digest, self.declared or self.digest)
-
-    def describe(self) -> str:
-        return (
-            f"The slice released itself ({self.reason}) and is not bought again for the same job. "
-            "To buy one, change the job and run `pulumi up`, or run `pulumi up --replace '**:Slice::*'`."
-        )
-
-
-class Policy(Stored):
-    """When the slice deletes itself. Workers read it afresh, so an edit reaches a running slice."""
-
-    ttl: float | None = None
-    teardown: str = "never"
-    retries: int = 0
-    digest: str | None = None
-
-    @property
-    def releases(self) -> bool:
-        return self.ttl is not None or self.teardown != "never"
-
-
-class OutputClaim(Stored):
-    """Who last launched into an output folder, and with what."""
+@dataclass(frozen=True)
+class OutputClaim:
+    """Who last submitted a job into an output folder, and with what."""
 
     owner: str
     zone: str
-    attempt: int
-    settings: str
+    settings: str  # the digest of the command and the variables
+    attempt: int = 0  # attempts up to this number have been used, even if they have been deleted since
+    format: int = FORMAT
 
 
-R = TypeVar("R", bound=Stored)
+@dataclass(frozen=True)
+class RequirementsLock:
+    text: str
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class SliceRecord:
+    """Says that agents have taken charge of these nodes."""
+
+    node_ids: List[str]
+    format: int = FORMAT
 
 
 class Records:
     def __init__(self, cloud: Cloud, bucket: str, stack: str, owner: str, progress: Progress | None = None) -> None:
-        self.bucket = Bucket(cloud, bucket, progress)
         self.cloud = cloud
-        self.stack = stack
-        self.owner = owner
-        self._stack = f".tpustack/{stack}"
-        self.code_prefix = f"{self._stack}/code"
-        self.prefix = f"{self._stack}/owners/{owner}"
+        self.bucket = Bucket(cloud, bucket, progress)
+        self.layout = Layout(stack, owner)
+        self.progress = progress or Progress()
 
-    def read(self, name: str, model: type[R]) -> R | None:
-        content = self.bucket.read(name)
-        if content is None:
-            return None
-        try:
-            data = json.loads(content)
-        except ValueError:
-            data = None
-        return model.load(data, f"gs://{self.bucket.name}/{name}")
+    def retrying_for(self, seconds: float) -> Records:
+        """Return the same records, for work that must not wait long for a bucket that is down."""
+        cloud = self.cloud.retrying_for(seconds)
+        return Records(cloud, self.bucket.name, self.layout.stack, self.layout.owner, self.progress)
 
-    def write(self, name: str, record: Stored) -> None:
-        self.bucket.write(name, record.model_dump_json().encode())
+    def url(self, name: str) -> str:
+        return f"gs://{self.bucket.name}/{name}"
 
-    def job(self) -> JobRecord | None:
-        return self.read(f"{self.prefix}/job.json", JobRecord)
+    def read(self, name: str, kind: type[T]) -> T | None:
+        return self.read_versioned(name, kind).record
+
+    def read_versioned(self, name: str, kind: type[T]) -> Versioned[T]:
+        found = self.bucket.get(name)
+        if not found:
+            return Versioned(None, ABSENT)
+        return Versioned(load_record(kind, found.content, self.url(name)), found.generation)
+
+    def write(self, name: str, record: object) -> None:
+        self.bucket.write(name, dumps(record))
+
+    def write_if(self, name: str, record: object, version: int) -> int | None:
+        """Write unless the object has changed since `version`. Returns the new version, or None if it had."""
+        return self.bucket.write_if(name, dumps(record), version)
+
+    def read_desired(self) -> Versioned[Desired]:
+        return self.read_versioned(self.layout.of_owner("desired.json"), Desired)
+
+    def write_desired(self, desired: Desired, version: int) -> bool:
+        return self.write_if(self.layout.of_owner("desired.json"), desired, version) is not None
 
     def release(self) -> Release | None:
-        return self.read(f"{self.prefix}/release.json", Release)
+        return self.read(self.layout.of_owner("release.json"), Release)
+
+    def save_release(self, release: Release) -> None:
+        self.write(self.layout.of_owner("release.json"), release)
 
     def forget_release(self) -> None:
-        self.bucket.delete(f"{self.prefix}/release.json")
+        self.bucket.delete(self.layout.of_owner("release.json"))
 
-    def set_policy(self, policy: Policy) -> None:
-        self.write(f"{self.prefix}/policy.json", policy)
+    def slice_record(self) -> SliceRecord | None:
+        return self.read(self.layout.of_owner("slice.json"), SliceRecord)
 
-    def declare_job(self, digest: str) -> None:
-        policy = self.read(f"{self.prefix}/policy.json", Policy)
-        if policy and policy.digest != digest:
-            self.set_policy(policy.model_copy(update={"digest": digest}))
+    def save_slice_record(self, node_ids: list[str]) -> None:
+        self.write(self.layout.of_owner("slice.json"), SliceRecord(node_ids))
 
-    def site(self, zone: str, request: str | None, node: str) -> dict[str, Any]:
-        """What a worker needs to reach these records, and its own slice, by itself."""
-        parent = f"projects/{self.cloud.project}/locations/{zone}"
-        return {
-            "storage": self.cloud.endpoints["storage"],
-            "tpu": self.cloud.endpoints["tpu"],
-            "bucket": self.bucket.name,
-            "prefix": self.prefix,
-            "request": f"{parent}/queuedResources/{request}",
-            "node": f"{parent}/nodes/{node}",
-            "poll": self.cloud.timing.poll,
-            "retry_grace": self.cloud.timing.retry_grace,
-            "idle_limit": self.cloud.timing.idle_limit,
-        }
+    def requirements_lock(self, key: str) -> str | None:
+        stored = self.read(self.layout.of_owner(f"locks/{key}.json"), RequirementsLock)
+        return stored.text if stored else None
 
-    def has_output(self, job: str) -> bool:
-        return any(self.bucket.names(f"{self.stack}/{job}/"))
+    def save_requirements_lock(self, key: str, text: str) -> None:
+        self.write(self.layout.of_owner(f"locks/{key}.json"), RequirementsLock(text))
 
-    def claim_name(self, job: str) -> str:
-        return f"{self._stack}/jobs/{job}/claim.json"
+    def code(self, digest: str) -> StoredCode | None:
+        return self.read(self.layout.manifest(digest), StoredCode)
 
-    def attempt_prefix(self, job: str, attempt: int) -> str:
-        return f"{self._stack}/jobs/{job}/attempts/{attempt}"
+    def spec(self, job_id: str) -> LaunchSpec:
+        name = f"{self.layout.history(job_id)}spec.json"
+        spec = self.read(name, LaunchSpec)
+        if not spec:
+            raise TpustackError(f"The job's spec, {self.url(name)}, is gone. Launch it again with `pulumi up`.")
+        return spec
+
+    def save_spec(self, job_id: str, spec: LaunchSpec) -> None:
+        self.write_if(f"{self.layout.history(job_id)}spec.json", spec, ABSENT)
+
+    def discard_spec(self, job_id: str) -> None:
+        self.bucket.delete(f"{self.layout.history(job_id)}spec.json")
+
+    def claim(self, job_name: str) -> OutputClaim | None:
+        return self.read(self.layout.claim(job_name), OutputClaim)
+
+    def has_output(self, job_name: str) -> bool:
+        return any(self.bucket.names(f"{self.layout.output(job_name)}/"))
+
+    def last_number(self, job_name: str) -> int:
+        """Return the number of the last attempt that ran under a name, whoever's it was; 0 if none has."""
+        claim = Task(lambda: self.claim(job_name))
+        numbers = _numbers(self.bucket.folders(self.layout.attempts(job_name)))
+        claimed = claim.result()
+        return max([claimed.attempt if claimed else 0, *numbers])
+
+    def _status_folder(self, job_id: str, sequence: int) -> str:
+        return f"{self.layout.history(job_id)}{sequence}"
+
+    def latest_attempt(self, job_id: str) -> Attempt | None:
+        sequences = _numbers(self.bucket.folders(self.layout.history(job_id)))
+        return self._attempt(job_id, max(sequences)) if sequences else None
+
+    def _attempt(self, job_id: str, sequence: int) -> Attempt | None:
+        folder = self._status_folder(job_id, sequence)
+        status = Task(lambda: self.read(f"{folder}/status.json", Attempt))
+        ended, latest = self.read(f"{folder}/ending.json", Attempt), status.result()
+        if ended and latest:
+            return replace(ended, updated=max(ended.updated, latest.updated))
+        # Only the create-only object can end an attempt, so that it has one ending.
+        return ended or (replace(latest, ending=None) if latest else None)
+
+    def attempt_by_number(self, job_name: str, number: int) -> Attempt | None:
+        """Return the record of a run. Those of format 1 have none."""
+        started = self.read(f"{self.layout.attempt(job_name, number)}/attempt.json", Attempt)
+        return (self._attempt(started.job.id, started.sequence) or started) if started else None
+
+    def save_start(self, attempt: Attempt) -> None:
+        """Record which job used an attempt's number."""
+        self.write(f"{self.layout.attempt(attempt.job.name, attempt.number)}/attempt.json", attempt)
+
+    def save_status(self, attempt: Attempt) -> None:
+        self.write(f"{self._status_folder(attempt.job.id, attempt.sequence)}/status.json", attempt)
+
+    def save_ending(self, attempt: Attempt) -> Attempt:
+        """Store the attempt's ending unless it has one. Returns the attempt with the ending that counts."""
+        name = f"{self._status_folder(attempt.job.id, attempt.sequence)}/ending.json"
+        if self.write_if(name, attempt, ABSENT) is not None:
+            return attempt
+        earlier = self.read(name, Attempt)
+        return replace(attempt, ending=earlier.ending) if earlier else attempt
+
+
+def _numbers(folders: list[str]) -> list[int]:
+    return [int(name) for name in folders if name.isdecimal()]

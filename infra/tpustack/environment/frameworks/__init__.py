@@ -4,7 +4,6 @@ import pkgutil
 from importlib import import_module
 from typing import ClassVar
 
-from tpustack.config.catalog import Accelerator
 from tpustack.config.document import InvalidKeyError, suggestion
 from tpustack.environment.job import JobSpec
 
@@ -17,7 +16,7 @@ class Framework:
     variables: ClassVar[dict[str, str]] = {}
     site_hook = ""  # Python that runs at the start of every interpreter in the environment
     finish = ""  # Python that runs once, after the install
-    device_check = ""  # Python that sets `found` to a dict like that of `expected_devices`
+    device_check = ""  # Python that sets `found` to a dict with `platform` and the counts below
     cpu_caveat = ""
 
     def python_range(self, version: str | None) -> tuple[Version, Version]:
@@ -29,8 +28,9 @@ class Framework:
     def requirements(self, version: str | None, has_chips: bool) -> list[str]:
         return []
 
-    def expected_devices(self, hardware: Accelerator, slices: int, has_chips: bool) -> dict[str, str | int]:
-        return {}
+    def device_counts(self, has_chips: bool) -> list[str]:
+        """Name the counts of `device_check` that must match the hardware."""
+        return []
 
 
 def numbers(version: str) -> Version:

@@ -1,6 +1,5 @@
 """JAX."""
 
-from tpustack.config.catalog import Accelerator
 from tpustack.config.document import InvalidKeyError
 from tpustack.environment.frameworks import Framework, Version, choose_python, numbers
 from tpustack.environment.job import JobSpec
@@ -61,11 +60,11 @@ class Jax(Framework):
                 choose_python("jax", pin.version, job.python)
 
     def requirements(self, version: str | None, has_chips: bool) -> list[str]:
-        return ["jax" + "[tpu]" * has_chips + (f"=={version}" if version else "")]
+        package = "jax[tpu]" if has_chips else "jax"
+        return [f"{package}=={version}" if version else package]
 
-    def expected_devices(self, hardware: Accelerator, slices: int, has_chips: bool) -> dict[str, str | int]:
-        counts = {"local devices": hardware.jax_devices // hardware.hosts, "devices": hardware.jax_devices * slices}
-        return {"platform": "tpu" if has_chips else "cpu", **(counts if hardware.listed else {})}
+    def device_counts(self, has_chips: bool) -> list[str]:
+        return ["local devices", "devices"]
 
 
 FRAMEWORK = Jax()

@@ -2,7 +2,6 @@
 
 from typing import ClassVar, NamedTuple
 
-from tpustack.config.catalog import Accelerator
 from tpustack.config.document import InvalidKeyError
 from tpustack.environment.frameworks import Framework, Version, numbers
 from tpustack.environment.job import JobSpec
@@ -83,15 +82,11 @@ class TorchXla(Framework):
         release = RELEASES[version]
         links = _OLD_LIBTPU if has_chips and numbers(version) < (2, 7) else []
         pins = [f"torch=={release.torch}", f"torchvision=={release.torchvision}"]
-        return [*links, *pins, f"torch_xla{'[tpu]' * has_chips}=={version}"]
+        package = "torch_xla[tpu]" if has_chips else "torch_xla"
+        return [*links, *pins, f"{package}=={version}"]
 
-    def expected_devices(self, hardware: Accelerator, slices: int, has_chips: bool) -> dict[str, str | int]:
-        if not has_chips:
-            return {"platform": "cpu"}
-        return {
-            "platform": "tpu",
-            **({"local devices": hardware.jax_devices // hardware.hosts} if hardware.listed else {}),
-        }
+    def device_counts(self, has_chips: bool) -> list[str]:
+        return ["local devices"] if has_chips else []
 
 
 FRAMEWORK = TorchXla()

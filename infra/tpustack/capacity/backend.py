@@ -1,0 +1,155 @@
+"""What a way of getting TPUs has to offer, in terms that name no API."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Protocol
+
+from tpustack.core.pod import WorkerInfo
+from tpustack.core.progress import Progress
+from tpustack.gcp.context import Cloud
+from tpustack.gcp.errors import ApiError
+
+
+class Phase(Enum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    READY = "ready"
+    DEAD = "dead"  # it exists, will never be ready, and holds quota
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The hardware, as far as its price goes."""
+
+    accelerator: str | None  # None for a custom topology that has not been granted
+    chip_type: str | None = None
+    topology: str | None = None
+    spot: bool = False
+    slices: int = 1
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    name: str
+    state: str  # the back end's own word, for display
+    created: float
+
+
+@dataclass(frozen=True)
+class SliceStatus:
+    phase: Phase
+    detail: str
+    zone: str | None = None
+    name: str | None = None
+    request_state: str | None = None  # the back end's own word, for display. None if it has no request
+    nodes: list[NodeStatus] = field(default_factory=list)
+    addresses: list[tuple[str, str | None]] = field(default_factory=list)  # internal and external, once it is ready
+    created: float = 0
+    shape: Shape | None = None
+    failure: ApiError | None = None  # why the request failed
+    is_dying: bool = False  # it is dead, and the reason may yet appear
+    hardware: str | None = None  # the digest that it was ordered with
+    runtime: str | None = None
+    has_timer: bool = False
+    has_startup_script: bool = False
+    os_login: bool | None = None  # its own setting, if it has one
+
+    @property
+    def lost(self) -> bool:
+        return self.phase in (Phase.DEAD, Phase.ABSENT)
+
+    @property
+    def node_ids(self) -> list[str]:
+        return [node.id for node in self.nodes]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One object that bills or holds quota."""
+
+    id: str
+    zone: str
+    name: str
+    state: str  # the back end's own word, for display
+    labels: Mapping[str, str]
+    created: float
+    shape: Shape
+    bills: bool
+    is_dead: bool  # it only holds quota
+    is_going: bool  # its deletion has begun
+    parent: str | None = None  # the name of the holding that takes this one along when it is deleted
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to buy. It is rendered from Pulumi's state beforehand, so a step needs neither that nor the config."""
+
+    name: str
+    accelerator: str
+    zones: list[str]  # in order of preference
+    known_zones: list[str]  # every zone in which the owner may have something
+    bodies: Mapping[str, Mapping[str, Any]]  # by zone
+    hardware: str
+    runtime: str | None  # only if the user named one
+    needs_timer: bool
+    queue_limit: float
+    foundation_changed: float  # when the APIs, account, grants or network under the slice last changed
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What can change on a live slice."""
+
+    key_line: str
+    labels: Mapping[str, str]
+    tags: Sequence[str]
+    # Those that the user had before, so that one that they removed can be told from a stranger's.
+    former_labels: Sequence[str] = ()
+    former_tags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call that goes on in the background stands."""
+
+    done: bool
+    error: ApiError | None = None
+
+
+class Backend(Protocol):
+    cloud: Cloud
+    progress: Progress
+    buys: bool  # whether `request` can get a slice
+    loss_advice: str
+
+    def request(self, order: Order, zone: str) -> str | None:
+        """Ask for the slice. Returns a ticket for `outcome`, or None if the owner's request was there already."""
+
+    def outcome(self, ticket: str) -> Outcome: ...
+
+    def observe(self, zone: str, name: str) -> SliceStatus:
+        """Return how the owner's slice of that name stands. Somebody else's is absent."""
+
+    def list_all(self, zone: str) -> list[Holding]:
+        """List what anybody has in a zone, parents first."""
+
+    def list_owned(self, zones: Iterable[str]) -> list[Holding]: ...
+
+    def reread(self, holding: Holding) -> Holding | None:
+        """Return None only when the API says that it is gone."""
+
+    def delete(self, holding: Holding) -> str | None:
+        """Begin to delete. Returns a ticket for `outcome`, or None if that is not possible in its present state."""
+
+    def zones(self) -> list[str]: ...
+
+    def apply_settings(self, status: SliceStatus, settings: Settings) -> None: ...
+
+    def workers(self, status: SliceStatus) -> list[WorkerInfo]:
+        """Name a ready slice's workers, with their addresses and host keys."""
+
+    def permissions(self) -> list[str]:
+        """List what the caller of these methods must be allowed."""

@@ -1,0 +1,41 @@
+"""Finds an owner's slice by its mark, in whichever zone it is now."""
+
+from collections.abc import Sequence
+
+from tpustack.capacity.backend import Backend, Phase, SliceStatus
+from tpustack.core.errors import SliceLostError
+from tpustack.core.pod import PodInfo
+from tpustack.gcp.errors import ApiError, Kind
+
+
+def locate(backend: Backend, name: str | None, zones: Sequence[str], last_zone: str | None = None) -> SliceStatus:
+    """Return the live slice if there is one, and otherwise a dead one. `last_zone` is where it was last seen."""
+    found = []
+    for zone in dict.fromkeys([last_zone, *zones] if name else []):
+        if zone and name:
+            # A zone that has been closed to us is empty, unless we know that the slice was there.
+            found.append(backend.observe(zone, name) if zone == last_zone else observe_if_open(backend, zone, name))
+            if not found[-1].lost:
+                return found[-1]
+    if backend.buys:  # an update that is under way may have given it another name
+        others = [each for each in backend.list_owned(zones) if not each.parent and each.name != name]
+        found += [backend.observe(each.zone, each.name) for each in others]
+    nothing = SliceStatus(Phase.ABSENT, "nothing of this stack's exists in its zones")
+    return min(found, key=lambda status: (status.lost, status.phase is Phase.ABSENT), default=nothing)
+
+
+def observe_if_open(backend: Backend, zone: str, name: str) -> SliceStatus:
+    try:
+        return backend.observe(zone, name)
+    except ApiError as error:
+        if error.kind is not Kind.ZONE_CLOSED:
+            raise
+        return SliceStatus(Phase.ABSENT, error.words)
+
+
+def require_alive(backend: Backend, pod: PodInfo) -> None:
+    """Raise unless these very nodes still exist. New nodes under the old names are another slice."""
+    status = backend.observe(pod.zone, pod.request or pod.nodes[0])
+    if status.lost or status.node_ids != pod.node_ids:
+        detail = status.detail if status.lost else "it was replaced by another"
+        raise SliceLostError(f"The TPU was lost: {detail}. {backend.loss_advice}.")

@@ -1,0 +1,18 @@
+"""Opens the stack that a command names."""
+
+from tpustack import targets
+from tpustack.cli.output import terminal
+from tpustack.project.session import Session
+from tpustack.project.workspace import TWIN_SUFFIX, Workspace, open_workspace
+
+
+def find_workspace(stack: str | None) -> Workspace:
+    """Find the stack. If it was named, so is it in every command that is recommended from here on."""
+    workspace = open_workspace(stack)
+    if stack or workspace.stack.endswith(TWIN_SUFFIX):
+        terminal.stack = workspace.stack
+    return workspace
+
+
+def open_session(workspace: Workspace, cached: bool = True) -> Session:
+    return Session(workspace, targets.connect, terminal, cached)

@@ -1,0 +1,72 @@
+"""One stack that Pulumi has deployed: the way to its slice, its records and its workers."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tpustack.capacity.backend import Backend
+from tpustack.capacity.cloud_tpu import open_backend
+from tpustack.capacity.locate import require_alive
+from tpustack.core.digests import digest_of
+from tpustack.core.errors import SliceLostError
+from tpustack.core.pod import PodInfo
+from tpustack.core.progress import Progress
+from tpustack.core.records import Desired
+from tpustack.gcp.context import Cloud
+from tpustack.store.records import Records, Versioned
+
+if TYPE_CHECKING:
+    from tpustack.hooks.pod import Pod
+
+
+@dataclass
+class StackHandle:
+    cloud: Cloud
+    stack: str
+    owner: str
+    create: str  # `tpu.create`
+    bucket: str | None
+    impersonate: str | None
+    private_key: str = field(repr=False)
+    progress: Progress
+
+    @cached_property
+    def backend(self) -> Backend:
+        return open_backend(self.create, self.cloud, self.owner, self.progress)
+
+    @cached_property
+    def records(self) -> Records | None:
+        return Records(self.cloud, self.bucket, self.stack, self.owner, self.progress) if self.bucket else None
+
+    def revision(self, info: PodInfo) -> str:
+        """Return a digest of the settings that commands cache. The agent holds it, so a stale cache is noticed."""
+        return digest_of(self.owner, self.bucket, self.impersonate, info.access)
+
+    def read_desired(self) -> Versioned[Desired]:
+        """Read the desired record in the bucket, first making it from the records of format 1 if there are those."""
+        assert self.records
+        current = self.records.read_desired()
+        if current.record:
+            return current
+        from tpustack.control.migration import migrate  # it is slow to import, and needed once
+
+        return self.records.read_desired() if migrate(self.records) else current
+
+    def open_pod(self, info: PodInfo) -> "Pod":
+        from tpustack.hooks.pod import Pod  # a `pulumi up` with nothing to do never loads the SSH libraries
+
+        pod = Pod(info, self.private_key, self.cloud.route, self.cloud.timing, self.progress)
+        pod.require_alive = lambda: self.require_alive(info)
+        return pod
+
+    def require_alive(self, info: PodInfo) -> None:
+        try:
+            require_alive(self.backend, info)
+        except SliceLostError:
+            self.refuse_if_released()
+            raise
+
+    def refuse_if_released(self) -> None:
+        release = self.records.release() if self.records and self.backend.buys else None
+        if release:
+            raise SliceLostError(release.describe())

@@ -1,0 +1,95 @@
+"""Gathers what `status` shows, as the value that `--json` prints. docs/commands.md lists its keys."""
+
+import re
+import time
+from dataclasses import asdict
+from typing import Any
+
+from tpustack.capacity.backend import SliceStatus
+from tpustack.capacity.billing import hourly_cost
+from tpustack.control.handle import StackHandle
+from tpustack.core.policy import lost_attempt
+from tpustack.core.protocol import STATUS, AskStatus, Overview, WorkerStatus
+from tpustack.core.records import Attempt, Intent, Job, Status
+from tpustack.hooks.logs import best_account
+from tpustack.hooks.pod import Pod
+
+Json = dict[str, Any]
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def gather(handle: StackHandle, status: SliceStatus, pod: Pod | None, overview: Overview | None) -> Json:
+    """Describe the slice, the job and, with a `pod`, each worker."""
+    release = handle.records.release() if handle.records and status.lost else None
+    slice_ = _slice(status) | ({"state": "released", "detail": release.reason} if release else {})
+    workers, attempt = _ask_workers(pod) if pod else ([], None)
+    attempt = overview.attempt or attempt if overview else attempt
+    return {"slice": slice_, "job": _attempt(attempt) if attempt else _from_bucket(handle, status), "workers": workers}
+
+
+def _ask_workers(pod: Pod) -> tuple[list[Json], Attempt | None]:
+    outcomes = pod.each("asking", STATUS, lambda: AskStatus(tail_bytes=1000, with_usage=True))
+    rows = []
+    for worker in pod.info.workers:
+        row = {"worker": worker.index, "slice": worker.slice, "address": pod.info.address(worker)}
+        reply = outcomes.results.get(worker.index)
+        rows.append(row | (_worker(worker.index, reply) if reply else _unreachable(str(outcomes.errors[worker.index]))))
+    return rows, best_account(reply.run for reply in outcomes.results.values())
+
+
+def _from_bucket(handle: StackHandle, status: SliceStatus) -> Json | None:
+    desired = handle.read_desired().record if handle.records else None
+    if not (handle.records and desired and desired.job):
+        return None
+    attempt = handle.records.latest_attempt(desired.job.id)
+    if not attempt:
+        waiting = Status.STARTING if desired.intent is Intent.RUN else Status.STOPPED
+        return _job(desired.job, handle.records.last_number(desired.job.name) + 1, desired.job.launcher, waiting)
+    return _attempt(attempt if attempt.nodes == status.node_ids else lost_attempt(attempt))
+
+
+def _job(job: Job, number: int, launcher: str, status: Status) -> Json:
+    facts = {"name": job.name, "attempt": number, "launcher": launcher, "status": status.value}
+    return facts | {"worker": None, "code": None, "reason": ""}
+
+
+def _attempt(attempt: Attempt) -> Json:
+    facts, ending = _job(attempt.job, attempt.number, attempt.launcher, attempt.status), attempt.ending
+    if not ending:
+        return facts
+    reason = ". ".join(text for text in (ending.reason, ending.unsaved) if text)
+    return facts | {"worker": ending.worker, "code": ending.code, "reason": reason}
+
+
+def _slice(status: SliceStatus) -> Json:
+    hourly = hourly_cost(status.shape, status.zone) if status.shape and status.zone else None
+    up = time.time() - status.nodes[0].created if status.nodes else None
+    return {
+        "name": status.name,
+        "zone": status.zone,
+        "accelerator": status.shape.accelerator if status.shape else None,
+        "state": "lost" if status.lost else status.phase.value,
+        "detail": status.detail,
+        "request": status.request_state,
+        "nodes": [node.state for node in status.nodes],
+        "up_seconds": None if up is None else max(0, round(up)),
+        "usd_per_hour": hourly,
+        "usd_so_far": round(hourly * up / 3600, 2) if hourly and up else None,
+    }
+
+
+def _worker(index: int, reply: WorkerStatus) -> Json:
+    state = "idle"
+    if reply.run:
+        ending = reply.run.attempt.ending or reply.run.halted_by
+        state = Status.INTERRUPTED.value if reply.run.lost else Status.RUNNING.value
+        if ending and (reply.run.over or reply.run.attempt.ending):
+            is_blamed_elsewhere = ending.status is Status.FAILED and ending.worker not in (None, index)
+            state = "halted" if is_blamed_elsewhere else ending.status.value
+    lines = _COLOUR.sub("", reply.tail).strip().splitlines()
+    chips = [asdict(chip) for chip in reply.chips]
+    return {"state": state, "last_line": "".join(lines[-1:]), "free_bytes": reply.free_bytes, "chips": chips}
+
+
+def _unreachable(why: str) -> Json:
+    return {"state": "unreachable", "last_line": why, "free_bytes": None, "chips": []}

@@ -1,0 +1,219 @@
+"""Submits a job: stores its code, has worker 0 take it in, and then makes it the one that should run.
+
+The desired record is written last and conditionally. Until then the job that runs is not touched, and of two
+submissions at once only one gets there.
+"""
+
+import getpass
+import socket
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from tpustack.code.tree import Tree
+from tpustack.code.upload import upload_code
+from tpustack.control.agents import change_and_tell, read_desired
+from tpustack.control.handle import StackHandle
+from tpustack.core.digests import digest_of
+from tpustack.core.errors import TpustackError
+from tpustack.core.labels import OWNER_LABEL
+from tpustack.core.policy import lost_attempt
+from tpustack.core.protocol import DISCARD, STAGE, Overview, Stage, Text
+from tpustack.core.records import Attempt, Desired, Intent, Job, Status
+from tpustack.core.threads import Task
+from tpustack.environment import steps
+from tpustack.environment.image import build_and_push
+from tpustack.environment.job import JobSpec
+from tpustack.environment.render import render
+from tpustack.hooks.code import send_code
+from tpustack.hooks.pod import Pod
+from tpustack.store.records import OutputClaim, Records, Versioned
+
+
+class OvertakenError(TpustackError):
+    """The desired record changed under a submission, which then gave way."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: JobSpec
+    tree: Tree
+    secrets: dict[str, str] = field(repr=False)
+    launcher: str  # up or run
+    stall_limit: float | None = None
+    repository: str | None = None
+    image: str | None = None  # by digest, when it has just been built
+
+
+def submitter() -> str:
+    return f"{getpass.getuser()}@{socket.gethostname()}"
+
+
+def is_relaunch(earlier: Job, name: str, person: str) -> bool:
+    """Whether a job of this name by this person simply follows `earlier`, rather than taking its slice."""
+    return earlier.name == name and earlier.submitter in ("", person)
+
+
+def submit(
+    handle: StackHandle, pod: Pod, overview: Overview, submission: Submission, before_ending: Callable[[Attempt], None]
+) -> Job:
+    """Make a new job the one that should run. `before_ending` hears of an attempt that this will end, and may raise."""
+    spec, records = submission.job, handle.records
+    known = Task(lambda: read_desired(handle, overview))
+    output = _Output(handle, records, spec) if records else None
+    if overview.attempt and not overview.attempt.ending:
+        before_ending(overview.attempt)
+    _refuse_during_teardown(known.result().record or Desired())
+    if output:
+        output.refuse_if_in_use()
+    image = submission.image or _image(handle, overview, submission)
+    job = Job(
+        uuid.uuid4().hex[:12], spec.name, spec.digest, submission.launcher, submitter(), image, submission.stall_limit
+    )
+    _stage(handle, pod, overview, submission, job, known.result().record)
+    try:
+        _commit(handle, pod, submission, job, known.result(), overview)
+    except OvertakenError:
+        _discard(handle, pod, job)
+        raise
+    if output:
+        output.claim(pod.info.zone)
+        _close_lost_attempt(output.records, known.result().record, overview, pod.info.node_ids)
+    else:
+        handle.progress.warn("With no bucket, $TPUSTACK_OUTPUT is a folder on each worker and is lost with the slice.")
+    return job
+
+
+def attach(handle: StackHandle, pod: Pod, overview: Overview, submission: Submission) -> Attempt | None:
+    """Return the attempt if this very job is under way on these workers, or has succeeded on them."""
+    attempt = overview.attempt
+    if not attempt or attempt.job.digest != submission.job.digest or attempt.bucket != handle.bucket:
+        return None
+    if submission.image and attempt.job.image not in (None, submission.image):
+        return None
+    known = read_desired(handle, overview)
+    desired = known.record or Desired()
+    is_its_turn = desired.job is not None and desired.job.id == attempt.job.id
+    is_wanted = desired.intent is Intent.RUN and (is_its_turn or not desired.job)
+    if not (is_wanted if not attempt.ending else is_its_turn and attempt.status is Status.SUCCEEDED):
+        return None
+    # Staged again: its secrets may have changed, and a job of format 1 has never been.
+    job = replace(attempt.job, stall_limit=submission.stall_limit, image=attempt.job.image or submission.image)
+    _stage(handle, pod, overview, submission, job, known.record)
+    _commit(handle, pod, submission, job, known, overview)
+    return attempt
+
+
+def _image(handle: StackHandle, overview: Overview, submission: Submission) -> str | None:
+    """Return the job's own image, building it unless that has been done."""
+    spec, records = submission.job, handle.records
+    if not spec.build:
+        return None
+    assert submission.repository
+    key = steps.lock_key(spec, submission.repository)
+    image = overview.image if overview.lock_key == key else None
+    if not image and records:
+        image = records.requirements_lock(key)
+    if not image:
+        image = build_and_push(handle.cloud, spec, submission.tree, submission.repository, handle.progress)
+        if records:
+            records.save_requirements_lock(key, image)
+    return image
+
+
+def _stage(
+    handle: StackHandle, pod: Pod, overview: Overview, submission: Submission, job: Job, desired: Desired | None
+) -> None:
+    if handle.records:
+        upload_code(handle.records, submission.tree, overview.code or _last_code(handle.records, desired))
+    else:
+        send_code(pod, submission.tree, overview.code)
+    spec = render(submission.job, handle.cloud, submission.repository, job.image)
+    pod.ask(STAGE, Stage(job, spec, submission.secrets))
+
+
+def _last_code(records: Records, desired: Desired | None) -> str | None:
+    """On a new slice, find the code of the job before, most of which need not be uploaded again."""
+    with suppress(TpustackError):  # without it, all is uploaded
+        return records.spec(desired.job.id).code if desired and desired.job else None
+    return None
+
+
+def _refuse_during_teardown(desired: Desired) -> None:
+    if desired.intent is Intent.GO or desired.buying_suspended:
+        raise OvertakenError(
+            "Pulumi has begun to destroy or replace this slice, so nothing was launched. `pulumi up` brings it back."
+        )
+
+
+def _commit(
+    handle: StackHandle, pod: Pod, submission: Submission, job: Job, known: Versioned[Desired], overview: Overview
+) -> None:
+    # What worker 0 showed at the start of the command counts too: a job that came since was never agreed to be ended.
+    expected = [[each.id for each in seen.jobs] for seen in (known.record, overview.desired) if seen]
+
+    def make_it_run(desired: Desired) -> Desired:
+        _refuse_during_teardown(desired)
+        newcomer = desired.job
+        if newcomer and newcomer.id != job.id and any(newcomer.id not in ids for ids in expected or [[]]):
+            raise OvertakenError(
+                f"Another launch got here first: job {newcomer.name}, by {newcomer.submitter or 'an earlier release'}. "
+                "Nothing was changed. See `tpustack status`."
+            )
+        declared = job.digest if submission.launcher == "up" else desired.declared
+        return replace(desired, intent=Intent.RUN, jobs=[job], declared=declared)
+
+    change_and_tell(handle, pod, make_it_run, known)
+
+
+def _discard(handle: StackHandle, pod: Pod, job: Job) -> None:
+    try:
+        pod.ask(DISCARD, Text(job.id))
+        if handle.records:
+            handle.records.discard_spec(job.id)
+    except TpustackError as error:
+        handle.progress.warn(f"The spec of the job that was not launched could not be deleted. {error}")
+
+
+def _close_lost_attempt(records: Records, replaced: Desired | None, overview: Overview, nodes: list[str]) -> None:
+    """Give the replaced job's last attempt its ending, if it was on a slice that has gone."""
+    if replaced and replaced.job and not overview.attempt:
+        attempt = records.latest_attempt(replaced.job.id)
+        if attempt and not attempt.ending and attempt.nodes != nodes:
+            records.save_ending(lost_attempt(attempt))
+
+
+class _Output:
+    """The job's folder in the bucket, which a stack of the same name elsewhere may also want."""
+
+    def __init__(self, handle: StackHandle, records: Records, job: JobSpec) -> None:
+        self.records = records
+        self._handle = handle
+        self._name = job.name
+        self._settings = digest_of(job.run, job.variables, job.unset)
+        self._url = f"{handle.cloud.bucket_url(records.bucket.name)}/{records.layout.output(job.name)}"
+        self._claim = Task(lambda: records.claim(job.name))
+        self._has_output = Task(lambda: records.has_output(job.name))
+
+    def refuse_if_in_use(self) -> None:
+        claim, resumed, progress = self._claim.result(), self._has_output.result(), self._handle.progress
+        if claim and claim.owner != self._handle.owner:
+            held = self._handle.backend.list_all(claim.zone)
+            theirs = [each.name for each in held if each.labels.get(OWNER_LABEL) == claim.owner and each.bills]
+            if theirs:
+                raise TpustackError(
+                    f"{self._url} is in use by another stack, whose TPU {theirs[0]} still exists. "
+                    "Set job.name to use another folder."
+                )
+        progress.note(f"Output ({'resumed' if resumed else 'fresh'}): {self._url}")
+        if resumed and claim and claim.settings != self._settings:
+            progress.warn(
+                "That output was written under another command or other variables. Another job name starts afresh."
+            )
+
+    def claim(self, zone: str) -> None:
+        before = self._claim.result()
+        ours = OutputClaim(self._handle.owner, zone, self._settings, before.attempt if before else 0)
+        if ours != before:
+            self.records.write(self.records.layout.claim(self._name), ours)

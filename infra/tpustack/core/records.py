@@ -1,0 +1,170 @@
+"""What should run and what has run, as it is stored in the bucket and on workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import List, Optional
+
+from tpustack.core.codec import FORMAT
+
+
+class Intent(Enum):
+    RUN = "run"
+    HOLD = "hold"  # nothing starts, and nothing is bought, until a person launches again
+    GO = "go"  # the stack is being destroyed
+
+
+class Status(Enum):
+    """The states of an attempt. docs/architecture.md has the diagram."""
+
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    REPLACED = "replaced"
+    PREEMPTED = "preempted"
+    INTERRUPTED = "interrupted"
+
+
+class Teardown(Enum):
+    NEVER = "never"
+    ON_SUCCESS = "on-success"
+    ALWAYS = "always"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How often a job is tried again, and when the slice deletes itself."""
+
+    ttl: Optional[float] = None
+    teardown: Teardown = Teardown.NEVER
+    retries: int = 0
+    preemption_retries: int = 100
+
+    @property
+    def releases_slice(self) -> bool:
+        return self.ttl is not None or self.teardown is not Teardown.NEVER
+
+
+@dataclass(frozen=True)
+class Job:
+    """One submission. Its spec is stored under its id, and never changes."""
+
+    id: str
+    name: str
+    digest: str
+    launcher: str  # up or run
+    submitter: str = ""  # user@host; empty for a job of format 1
+    image: Optional[str] = None  # by digest, if it was built for this job
+    stall_limit: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Desired:
+    """What one owner's slice should do. Every change raises `generation`."""
+
+    generation: int = 0
+    intent: Intent = Intent.RUN
+    jobs: List[Job] = field(default_factory=list)
+    limits: Limits = Limits()
+    buying_suspended: bool = False
+    hardware: str = ""  # the digest of the slice that `pulumi up` last declared
+    declared: Optional[str] = None  # the digest of the job that it last declared
+    format: int = FORMAT
+
+    @property
+    def job(self) -> Job | None:
+        """The job whose turn it is."""
+        return self.jobs[0] if self.jobs else None
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Status
+    reason: str = ""
+    worker: Optional[int] = None  # the one to blame
+    code: Optional[int] = None
+    time: float = 0
+    unsaved: str = ""  # a sentence that names what had not reached the bucket
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What a job had used of its retries when an attempt began."""
+
+    failures: int = 0
+    preemptions: int = 0
+    failed_starts: int = 0  # in a row
+    recent_failures: List[float] = field(default_factory=list)  # when those on the present slice happened
+    excused: bool = False  # whether an ordinary failure has been taken for a preemption
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a job: its set-up, and then its run on all workers."""
+
+    job: Job
+    sequence: int  # counts the job's tries
+    number: int  # counts the runs under the job's name. A try that never starts leaves its number to the next
+    launcher: str  # up, run or watch
+    nodes: List[str]
+    workers: int
+    bucket: Optional[str]
+    counts: Counts = Counts()
+    created: float = 0
+    started: Optional[float] = None
+    updated: float = 0  # worker 0's last sign of life
+    ending: Optional[Ending] = None
+    format: int = FORMAT
+
+    @property
+    def id(self) -> str:
+        return f"{self.job.id}-{self.sequence}"
+
+    @property
+    def status(self) -> Status:
+        if self.ending:
+            return self.ending.status
+        return Status.RUNNING if self.started else Status.STARTING
+
+    @property
+    def exit_code(self) -> int:
+        """What a command that followed this attempt exits with."""
+        if self.status is Status.SUCCEEDED:
+            return 0
+        return self.ending.code if self.ending and self.ending.code else 1
+
+    def describe(self) -> str:
+        subject = f"Job {self.job.name} (attempt {self.number})"
+        if not self.ending:
+            return f"{subject} is {self.status.value}."
+        if self.status is Status.FAILED and not self.started:
+            return f"Job {self.job.name} did not start. {self.ending.reason}"
+        verb = self.status.value if self.status in (Status.SUCCEEDED, Status.FAILED) else f"was {self.status.value}"
+        why = f": {self.ending.reason}" if self.ending.reason else ""
+        return f"{subject} {verb}{why}. {self.ending.unsaved}".rstrip()
+
+    def stop_warning(self) -> str:
+        whose = f" It was launched by {self.job.submitter}." if self.job.submitter else ""
+        return f"This stops job {self.job.name} (attempt {self.number}, started by `{self.launcher}`).{whose}"
+
+
+@dataclass(frozen=True)
+class Release:
+    """Written by a slice just before it deletes itself."""
+
+    reason: str
+    digest: Optional[str] = None  # of the job that last ran
+    declared: Optional[str] = None  # of the job that `pulumi up` last declared, which `run` may have replaced
+    format: int = FORMAT
+
+    def covers(self, digest: str | None) -> bool:
+        return digest in (self.digest, self.declared or self.digest)
+
+    def describe(self) -> str:
+        return (
+            f"The slice released itself ({self.reason}) and is not bought again for the same job. "
+            "To buy one, change the job and run `pulumi up`, or run `pulumi up --replace '**:Slice::*'`."
+        )

@@ -1,0 +1,64 @@
+"""Renders a job into the spec that workers run, so that they need nothing of the client's to set it up."""
+
+from tpustack.core.spec import FrameworkCheck, LaunchSpec, SetupPlan
+from tpustack.environment import steps
+from tpustack.environment.frameworks import framework
+from tpustack.environment.job import JobSpec
+from tpustack.gcp.context import Cloud
+
+_VERSIONS = "from importlib.metadata import version\nfound = {{name: version(name) for name in {names!r}}}\n"
+
+
+def render(job: JobSpec, cloud: Cloud, repository: str | None, lock: str | None) -> LaunchSpec:
+    """`lock` is the pinned requirements or the image by digest, if it is known. A built image always is."""
+    return LaunchSpec(
+        code=job.code,
+        setup=_setup_plan(job, cloud, repository, lock),
+        run=job.run,
+        workdir=job.workdir,
+        has_source=job.source is not None,
+        mounts=job.container.mounts if job.container else None,
+        defaults={"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **framework(job.framework).variables},
+        variables=job.variables,
+        unset=job.unset,
+        secrets=job.secrets,
+    )
+
+
+def _setup_plan(job: JobSpec, cloud: Cloud, repository: str | None, lock: str | None) -> SetupPlan:
+    traits, timing = cloud.workers, cloud.timing
+    if job.container:
+        reference = lock or job.container.image
+        assert reference
+        resolve = install = steps.pull_step(reference, repository, round(timing.settle / timing.poll))
+    else:
+        resolve, install = steps.resolve_step(job, traits.has_chips), steps.install_step(job, traits)
+    skips_apt = job.apt and not traits.may_change_system
+    return SetupPlan(
+        base=steps.base_steps(job, traits),
+        lock_key=steps.lock_key(job, repository),
+        lock=lock,
+        resolve=resolve,
+        resolve_needs_code=job.packages.local_files is not None,
+        install=install,
+        user=steps.user_step(job.setup) if job.setup else None,
+        check=_framework_check(job, traits.has_chips),
+        python=job.python,
+        skipped=f"Skipped apt ({', '.join(job.apt)}): these workers share this machine." if skips_apt else "",
+    )
+
+
+def _framework_check(job: JobSpec, has_chips: bool) -> FrameworkCheck | None:
+    chosen = framework(job.framework)
+    if not chosen.device_check:
+        return None
+    return FrameworkCheck(
+        framework=job.framework,
+        version=job.version,
+        distribution=chosen.distributions[0],
+        versions=steps.probe_step("versions", _VERSIONS.format(names=chosen.distributions)),
+        devices=steps.probe_step("devices", chosen.device_check),
+        platform="tpu" if has_chips else "cpu",
+        counts=chosen.device_counts(has_chips),
+        caveat="" if has_chips else chosen.cpu_caveat,
+    )

@@ -1,0 +1,38 @@
+"""Makes the commands that a message recommends act on the stack that it is about.
+
+A bare `pulumi destroy` acts on the selected stack, which may be another one. Messages are written with bare commands,
+and every one passes through here on its way to the user.
+"""
+
+import re
+from pathlib import Path
+
+from tpustack.project.workspace import TWIN_SUFFIX, selected_stack
+
+_COMMAND = re.compile(
+    r"`(pulumi (?:up|destroy|cancel|refresh|preview)"
+    r"|tpustack (?:run|stop|status|logs|exec|ssh|fetch|push|watch|doctor|orphans))((?: [^`]*)?)`"
+)
+
+
+def advise(stack: str, text: str) -> str:
+    """Add the stack to each quoted command that names none."""
+    original = stack.removesuffix(TWIN_SUFFIX)
+    # Plain Pulumi cannot see a rehearsal's private backend.
+    instead = {"pulumi up": "--keep", "pulumi destroy": "--destroy"} if original != stack else {}
+
+    def name_the_stack(match: re.Match[str]) -> str:
+        command, rest = match.groups()
+        if re.search(r" (-s|--stack)\b", rest.partition(" -- ")[0]):
+            return match[0]
+        if command in instead:
+            return f"`tpustack rehearse -s {original} {instead[command]}`"
+        return f"`{command} -s {stack}{rest}`"
+
+    return _COMMAND.sub(name_the_stack, text)
+
+
+def advise_under_pulumi(root: Path, stack: str, text: str) -> str:
+    """As `advise`, unless the stack is the selected one. A plugin is not told whether `-s` was given."""
+    is_selected = (selected_stack(root) or "").rpartition("/")[2] == stack and not stack.endswith(TWIN_SUFFIX)
+    return text if is_selected else advise(stack, text)

@@ -1,0 +1,41 @@
+"""Writes the files with which the OpenSSH client reaches a stack's workers."""
+
+import shlex
+from pathlib import Path
+
+from tpustack.core.digests import digest_of
+from tpustack.core.files import user_cache, write_private
+from tpustack.core.pod import PodInfo
+from tpustack.hooks.connection import tunnel_command
+from tpustack.project.session import Session
+
+
+def write_ssh_config(session: Session, info: PodInfo) -> Path:
+    """Return the config. It has a known_hosts file of its own: addresses are reused, and the user's is not ours."""
+    route, stack = session.handle.cloud.route, session.workspace.name
+    folder = user_cache() / "ssh" / f"{stack}-{digest_of(str(session.workspace.root))[:8]}"
+    hosts, known = [], []
+    for worker in info.workers:
+        alias = f"{stack}-{worker.index}"
+        known += [f"{alias} {kind} {blob}\n" for kind, blob in worker.host_keys.items()]
+        settings = {
+            "HostName": info.address(worker),
+            "Port": route.port,
+            "User": info.user,
+            "HostKeyAlias": alias,
+            "IdentityFile": f'"{folder}/key"',
+            "IdentitiesOnly": "yes",
+            "UserKnownHostsFile": f'"{folder}/known_hosts"',
+            "StrictHostKeyChecking": "yes",
+            "UpdateHostKeys": "no",
+            "CheckHostIP": "no",
+            "ServerAliveInterval": 30,
+            "ExitOnForwardFailure": "yes",
+        }
+        if info.access == "iap":
+            settings["ProxyCommand"] = shlex.join(tunnel_command(route, info, worker))
+        hosts.append(f"Host {alias}\n" + "".join(f"  {key} {value}\n" for key, value in settings.items()))
+    write_private(folder / "key", session.deployment.private_key)
+    write_private(folder / "known_hosts", "".join(known))
+    write_private(folder / "config", "".join(hosts))
+    return folder / "config"

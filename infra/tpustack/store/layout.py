@@ -1,0 +1,44 @@
+"""The names of objects in the bucket. Users have these stored, and docs/architecture.md lists them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    stack: str
+    owner: str
+
+    def _of_stack(self, name: str) -> str:
+        return f".tpustack/{self.stack}/{name}"
+
+    def of_owner(self, name: str) -> str:
+        return self._of_stack(f"owners/{self.owner}/{name}")
+
+    def output(self, job_name: str) -> str:
+        return f"{self.stack}/{job_name}"
+
+    def claim(self, job_name: str) -> str:
+        return self._of_stack(f"jobs/{job_name}/claim.json")
+
+    def attempts(self, job_name: str) -> str:
+        return self._of_stack(f"jobs/{job_name}/attempts/")
+
+    def attempt(self, job_name: str, number: int) -> str:
+        """The folder of one run's logs and artifacts."""
+        return f"{self.attempts(job_name)}{number}"
+
+    def history(self, job_id: str) -> str:
+        """The folder of one job's spec and status records."""
+        return self._of_stack(f"history/{job_id}/")
+
+    def agent_logs(self, node_id: str) -> str:
+        return self._of_stack(f"agents/{node_id}/")
+
+    def manifest(self, digest: str) -> str:
+        return self._of_stack(f"code/manifests/{digest}.json")
+
+    @property
+    def packs(self) -> str:
+        return self._of_stack("code/packs/")
