@@ -13,6 +13,7 @@ from tpustack.core.digests import digest_of
 from tpustack.core.errors import TpustackError
 from tpustack.core.protocol import AskChanges, CodeChanges, CodeName, Empty, HeldCode, SliceConfig, StoreCode, Text
 from tpustack.core.spec import StoredCode
+from tpustack.core.workers import WorkersError
 from tpustack.store.records import Records
 
 _MANIFESTS = home.path("store/manifests")
@@ -90,7 +91,7 @@ class CodeStore:
                 raise TpustackError("Another client changed the code meanwhile. Try again.")
             new_pack = f"{os.urandom(16).hex()}.tar.gz"
             if call.payload:
-                home.require_space(self._config.spare_bytes + os.fstat(call.payload.fileno()).st_size)
+                self._require_space(os.fstat(call.payload.fileno()).st_size)
                 _copy(call.payload, _pack_path(new_pack))
             packs = {entry[0]: base.packs.get(entry[0], new_pack) for entry in files.values()}
             self._save(request.digest, StoredCode(files, packs))
@@ -109,8 +110,14 @@ class CodeStore:
                     self._download(self._records, name)
             self._save(digest, code)
 
+    def _require_space(self, size: int) -> None:
+        try:
+            home.require_space(self._config.spare_bytes + size)
+        except TpustackError as error:
+            raise WorkersError("storing the code", {0: error}) from None
+
     def _download(self, records: Records, name: str) -> None:
-        home.require_space(self._config.spare_bytes)
+        self._require_space(0)
         draft = f"{_PACKS}/draft"
         try:
             with open(draft, "wb") as file:

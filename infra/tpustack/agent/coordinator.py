@@ -162,7 +162,9 @@ class Coordinator:
                 self._on_change()
                 return 0
             return timing.poll
-        return None
+        desired = self.desired()
+        is_pausing = desired is not None and self._decide(desired).action is Action.START
+        return timing.poll if is_pausing else None
 
     def _latest_attempt(self, job: Job) -> Attempt | None:
         attempt = self._state.attempt

@@ -20,13 +20,14 @@ def doctor(stack: StackOption = None) -> None:
     failures = 0
     for finding in _findings(read_stack(workspace.root, workspace.name)):
         terminal.clear()
-        print(f"{finding.level:8}{finding.topic}: {finding.text}", flush=True)
+        print(f"{finding.level:8}{finding.topic}: {terminal.for_stack(finding.text)}", flush=True)
         for command in finding.fixes:
             print(f"{'':10}{command}", flush=True)
         failures += finding.level == "failed"
-    print(
-        f"{failures} to mend before `pulumi up`." if failures else "No check failed. Quota and stock are not checked."
-    )
+    if failures:
+        print(terminal.for_stack(f"{failures} to mend before `pulumi up`."))
+    else:
+        print("No check failed. Quota and stock are not checked.")
     raise typer.Exit(bool(failures))
 
 
@@ -37,7 +38,7 @@ def _findings(stack: Stack) -> Iterator[Finding]:
         problem = f"no CLI {'.'.join(map(str, OLDEST))} or later was found. This installs one:"
         yield Finding("failed", "Pulumi", problem, [f"tpustack init -s {stack.name}"])
     if not stack.project:
-        yield Finding("failed", "project", "none is named.", ["pulumi config set gcp:project PROJECT"])
+        yield Finding("failed", "project", "none is named.", [f"pulumi config set gcp:project PROJECT -s {stack.name}"])
         return
     cloud = targets.connect(stack.config.target, stack.project, stack.impersonate)
     if stack.config.network.access == "iap" and not shutil.which(cloud.route.tunnel[0]):

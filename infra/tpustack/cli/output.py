@@ -47,7 +47,11 @@ class Terminal(Progress):
 
     def note(self, text: str) -> None:
         self.clear()
-        print(advise(self.stack, text) if self.stack else text, file=sys.stderr, flush=True)
+        print(self.for_stack(text), file=sys.stderr, flush=True)
+
+    def for_stack(self, text: str) -> str:
+        """Return the text with the stack named in the commands that it recommends."""
+        return advise(self.stack, text) if self.stack else text
 
     def warn(self, text: str) -> None:
         complain("warning", text)

@@ -6,7 +6,7 @@ from tpustack.cli.output import table
 from tpustack.control.status import Json
 from tpustack.core.durations import format_duration
 from tpustack.core.workers import worker_ranges
-from tpustack.project.workspace import way_up
+from tpustack.project.workspace import up_command
 
 _ROWS = 12
 
@@ -14,7 +14,7 @@ _ROWS = 12
 def render(report: Json) -> str:
     tpu, job = report["slice"], report["job"]
     if not tpu:
-        return f"Stack {report['stack']} is not up. Run `{way_up(report['stack'])}`."
+        return f"Stack {report['stack']} is not up. Run `{up_command(report['stack'])}`."
     where = f"{tpu['name']}, {tpu['accelerator'] or 'custom topology'} in {tpu['zone']}: " if tpu["name"] else ""
     rows = [["slice", f"{where}{tpu['state']} ({tpu['detail']})"]]
     if tpu["up_seconds"] is not None:

@@ -97,9 +97,9 @@ class JobConfig(Section):
     env: Variables = {}
     """Variables, over the workload's own. `null` unsets one."""
     retries: int = Field(0, ge=0)
-    """How often `tpustack watch` reruns a job that failed by itself."""
+    """How often the slice starts a job again after it has failed. No client needs to be running."""
     preemption_retries: int = Field(100, ge=0)
-    """How often `tpustack watch` reruns a job that lost its slice or a worker."""
+    """How often a job starts again after losing a worker or its slice. A new slice needs `tpustack watch`."""
     stall_limit: Duration | None = None
     """Fail the job when no worker has printed anything for this long."""
     teardown: Annotated[Teardown, lowered] = "never"

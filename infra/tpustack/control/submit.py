@@ -18,7 +18,7 @@ from tpustack.control.handle import StackHandle
 from tpustack.core.digests import digest_of
 from tpustack.core.errors import TpustackError
 from tpustack.core.labels import OWNER_LABEL
-from tpustack.core.policy import lost_attempt
+from tpustack.core.policy import Action, Observed, decide, lost_attempt
 from tpustack.core.protocol import DISCARD, STAGE, Overview, Stage, Text
 from tpustack.core.records import Attempt, Desired, Intent, Job, Status
 from tpustack.core.threads import Task
@@ -62,8 +62,8 @@ def submit(
     spec, records = submission.job, handle.records
     known = Task(lambda: read_desired(handle, overview))
     output = _Output(handle, records, spec) if records else None
-    if overview.attempt and not overview.attempt.ending:
-        before_ending(overview.attempt)
+    if unfinished := _unfinished_attempt(pod, overview, known.result().record):
+        before_ending(unfinished)
     _refuse_during_teardown(known.result().record or Desired())
     if output:
         output.refuse_if_in_use()
@@ -83,6 +83,19 @@ def submit(
     else:
         handle.progress.warn("With no bucket, $TPUSTACK_OUTPUT is a folder on each worker and is lost with the slice.")
     return job
+
+
+def _unfinished_attempt(pod: Pod, overview: Overview, desired: Desired | None) -> Attempt | None:
+    """Return the attempt that a new job would cut short. A job that waits for its next attempt counts too."""
+    attempt, nodes = overview.attempt, pod.info.node_ids
+    if attempt and not attempt.ending:
+        return attempt
+    if not (desired and desired.job and desired.intent is Intent.RUN):
+        return None
+    if not attempt or attempt.job.id != desired.job.id:
+        return Attempt(desired.job, 0, 0, desired.job.launcher, nodes, len(pod.everyone), None)
+    action = decide(desired, desired.limits, Observed(attempt, nodes), pod.timing.provisional).action
+    return attempt if action is Action.START or attempt.status is Status.PREEMPTED else None
 
 
 def attach(handle: StackHandle, pod: Pod, overview: Overview, submission: Submission) -> Attempt | None:

@@ -148,6 +148,8 @@ class Attempt:
 
     def stop_warning(self) -> str:
         whose = f" It was launched by {self.job.submitter}." if self.job.submitter else ""
+        if self.number == 0:
+            return f"This stops job {self.job.name}, which has yet to start on this slice.{whose}"
         return f"This stops job {self.job.name} (attempt {self.number}, started by `{self.launcher}`).{whose}"
 
 

@@ -56,5 +56,5 @@ def secret_values(names: list[str], configured: Mapping[str, str | None]) -> dic
     values = {name: configured.get(name) or os.environ.get(name, "") for name in names}
     if missing := [name for name, value in values.items() if not value]:
         command = f"pulumi config set --secret --path tpustack:secrets.{missing[0]}"
-        raise ConfigError(f"The workload needs the secret {', '.join(missing)}. Export it, or run: {command}")
+        raise ConfigError(f"The workload needs the secret {', '.join(missing)}. Export it, or run `{command}`.")
     return values

@@ -16,7 +16,7 @@ from tpustack.core.workers import Outcomes
 from tpustack.gcp.context import Connect
 from tpustack.hooks.pod import Pod
 from tpustack.project.deployment import Deployment, Resources, cache_deployment, cached_deployment, deployment_of
-from tpustack.project.workspace import Workspace, way_up
+from tpustack.project.workspace import Workspace, up_command
 
 if TYPE_CHECKING:
     from tpustack.capacity.spec import SliceSpec
@@ -52,7 +52,7 @@ class Session:
         self._is_gone = deployment is None
         if not deployment:
             cache_deployment(self.workspace, None)
-            raise NotUpError(f"Stack {self.workspace.name} is not up. Run `{way_up(self.workspace.stack)}`.")
+            raise NotUpError(f"Stack {self.workspace.name} is not up. Run `{up_command(self.workspace.stack)}`.")
         self._use(deployment)
 
     @property
@@ -68,7 +68,7 @@ class Session:
         return SliceSpec.load(self.deployment.slice_inputs, "Slice's inputs")
 
     def _no_slice(self) -> NotUpError:
-        fix = f"See `tpustack status`, or run `{way_up(self.workspace.stack)}`"
+        fix = f"See `tpustack status`, or run `{up_command(self.workspace.stack)}`"
         return NotUpError(f"Stack {self.workspace.name} has no ready slice. {fix}.")
 
     def locate(self, api_retry: float = math.inf) -> SliceStatus:

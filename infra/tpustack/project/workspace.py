@@ -97,7 +97,7 @@ def selected_stack(root: Path) -> str | None:
     return os.environ.get("PULUMI_STACK") or settings.get("stacks", {}).get(backend_url()) or settings.get("stack")
 
 
-def way_up(stack: str) -> str:
+def up_command(stack: str) -> str:
     """Return the command that brings a stack up. A bare `pulumi up` would buy the selected one, which may be real."""
     original = stack.removesuffix(TWIN_SUFFIX)
     return f"pulumi up -s {stack}" if original == stack else f"tpustack rehearse -s {original} --keep"

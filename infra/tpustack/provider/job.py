@@ -102,7 +102,8 @@ class Job(OnWorkers):
         submission = submit.Submission(new.job, tree, secrets, "up", new.stall_limit, new.repository, new.image)
 
         def warn(attempt: Attempt) -> None:
-            if not new.bucket or attempt.bucket != new.bucket:  # otherwise the diff has said it
+            is_known = new.bucket and attempt.bucket == new.bucket  # the diff has said it
+            if not (is_known or attempt.number == 0):  # with none, it is the job that went with the last slice
                 self.progress.warn(attempt.stop_warning())
 
         with self.connected(handle, new) as pod:

@@ -178,7 +178,7 @@ class Slice(Lifecycle):
         buyer = slices.new_buyer(handle, order_of(new, handle.cloud, new.known_zones))
         try:
             if not self._stays_released(handle, new, current):
-                self._bring_up(handle, buyer, new, current)
+                self._bring_up(handle, buyer, new, current, upgrading=old is not None and old.format != FORMAT)
             elif not old and (release := self._release(current)):  # otherwise the diff has said it
                 self.progress.note(release.describe())
         except TpustackError as error:
@@ -199,7 +199,9 @@ class Slice(Lifecycle):
         current.release, current.pod = None, {}
         return False
 
-    def _bring_up(self, handle: StackHandle, buyer: Buyer, new: SliceInputs, current: SliceState) -> None:
+    def _bring_up(
+        self, handle: StackHandle, buyer: Buyer, new: SliceInputs, current: SliceState, upgrading: bool
+    ) -> None:
         from tpustack.control.agents import wait_for_ssh
 
         self.progress.sleep(0)  # a failed image build has called the update off
@@ -217,7 +219,10 @@ class Slice(Lifecycle):
             status, Settings(new.key_line(handle.cloud.ssh_user), new.labels(), new.tags(), marks.labels, marks.tags)
         )
         current.marks = Marks(labels=list(new.tpu.labels), tags=new.tpu.tags)
-        info = access.describe_pod(backend, new, status, access.login_user(backend, new, status))
+        user = access.login_user(backend, new, status)
+        if upgrading and known and not is_new:
+            user = known.user  # the job runs in that user's home, whoever is upgrading
+        info = access.describe_pod(backend, new, status, user)
         current.pod = info.dump()
         with handle.open_pod(info) as pod:
             wait_for_ssh(pod, None if is_new else [0])
