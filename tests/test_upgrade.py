@@ -145,6 +145,11 @@ def test_a_running_job_lives_through_the_upgrade_and_every_command_works_on_it(i
     assert "No orphans" in installed.run("tpustack", "orphans")
     assert installed.trainers() == trainers
 
+    for command in (["run"], ["stop"], ["watch", "--once"]):
+        assert "written by a newer tpustack. Upgrade tpustack." in installed.run_old("tpustack", *command, code=1)
+    assert "written by a newer tpustack" in installed.run_old("pulumi", "up", "--yes", "--skip-preview", code=True)
+    assert (installed.node_ids(), installed.trainers()) == (nodes, trainers)
+
     watch = installed.start("tpustack", "watch")
     until(lambda: "is running" in watch.output)
     installed.control("preempt")
@@ -217,4 +222,4 @@ def test_a_kept_rehearsal_with_no_bucket_still_opens(installed):
     assert "(attempt 1) succeeded" in installed.run("tpustack", "logs", *twin)
     assert "[0-1] attempt 2" in installed.run("tpustack", "run", *twin)
     installed.run("tpustack", "rehearse", "--destroy")
-    until(lambda: not processes_under(installed.root), "everything to exit")
+    until(lambda: not processes_under(installed.root / ".tpustack"), "everything to exit")

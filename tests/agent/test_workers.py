@@ -15,7 +15,8 @@ from tpustack import targets
 from tpustack.agent import chips
 from tpustack.agent import logs as agent_logs
 from tpustack.core.errors import TpustackError
-from tpustack.hooks import archive
+from tpustack.core.records import Status
+from tpustack.store import archive
 
 AWKWARD = {
     "A": "two  spaces",
@@ -27,17 +28,12 @@ AWKWARD = {
 }
 
 
-def ended(driver):
-    return until(lambda: (record := driver.records().job()).status != "running" and record)
-
-
 def state_of(driver, worker):
     return json.loads((driver.homes()[worker] / ".tpustack/runs/job.1/state.json").read_text())
 
 
 def archived(driver, worker):
-    records = driver.records()
-    return archive.tail(records, records.job(), worker, 10_000)
+    return archive.tail(driver.records(), "job", 1, worker, 10_000)
 
 
 @pytest.fixture
@@ -57,7 +53,7 @@ def test_when_one_of_sixteen_dies_the_rest_stop_within_five_seconds(driver, proj
     killed = time.monotonic()
     until(lambda: not any(map(is_alive, pids)))
     assert time.monotonic() - killed < 5
-    assert ended(driver).describe() == "Job job (attempt 1) failed: worker 11 was killed by signal 9."
+    assert driver.ended().describe() == "Job job (attempt 1) failed: worker 11 was killed by signal 9."
     assert stranger.poll() is None
 
 
@@ -128,13 +124,14 @@ def test_old_attempts_are_capped(driver, project):
 
 
 @pytest.mark.parametrize("worker", [0, 1])
-def test_a_reboot_is_an_interruption_and_up_reruns(driver, project, worker):
+def test_a_reboot_is_an_interruption_and_the_job_starts_again_by_itself(driver, project, worker):
     project.workload(run="echo training; sleep 600")
     driver.up()
     until(lambda: archived(driver, 0) and archived(driver, 1))
     driver.cloud.control("reboot", workers=[worker])
-    assert ended(driver).describe() == f"Job job (attempt 1) was interrupted: worker {worker} went away."
-    assert driver.up() == {"Job": "update"}
+    assert driver.ended().describe() == f"Job job (attempt 1) was interrupted: worker {worker} went away."
+    until(lambda: all(archive.tail(driver.records(), "job", 2, each, 100) == "training\n" for each in (0, 1)))
+    assert driver.up() == {}
 
 
 @pytest.mark.parametrize("worker", [0, 1])
@@ -142,11 +139,12 @@ def test_a_worker_that_goes_silent_is_an_interruption(driver, project, worker):
     project.workload(run="echo $$; exec sleep 600")
     driver.faults(timing={"silence": 4})
     driver.up()
-    peer, frozen = int(until(lambda: driver.log(1 - worker))), state_of(driver, worker)["pid"]
+    peer = int(until(lambda: driver.log(1 - worker)))
+    frozen = int((driver.homes()[worker] / ".tpustack/agent.lock").read_text())
     os.kill(frozen, signal.SIGSTOP)  # its connections stay open
     try:
         until(lambda: not is_alive(peer), "the other worker to stop", limit=15)
-        assert ended(driver).describe() == f"Job job (attempt 1) was interrupted: worker {worker} went away."
+        assert driver.ended().describe() == f"Job job (attempt 1) was interrupted: worker {worker} went away."
     finally:
         os.kill(frozen, signal.SIGKILL)
 
@@ -165,7 +163,7 @@ def test_logs_and_artifacts_outlive_a_slice_that_vanishes(driver, project):
     project.workload(run='echo "loss $TPUSTACK_WORKER"; echo plot > "$TPUSTACK_ARTIFACTS/plot.txt"; sleep 600')
     driver.up()
     records = driver.records()
-    artifact = f"{records.attempt_prefix('job', 1)}/worker-1/artifacts/plot.txt"
+    artifact = f"{records.layout.attempt('job', 1)}/worker-1/artifacts/plot.txt"
     until(lambda: records.bucket.read(artifact) and archived(driver, 0) and archived(driver, 1))
     driver.cloud.control("wipe")
     assert [archived(driver, 0), archived(driver, 1), records.bucket.read(artifact)] == [
@@ -181,7 +179,7 @@ def test_over_a_slow_link_a_steady_log_is_one_object_and_a_busy_artifact_arrives
     driver.faults(upload_seconds=0.2)
     driver.up()
     records = driver.records()
-    metrics = until(lambda: records.bucket.read(f"{records.attempt_prefix('job', 1)}/worker-0/artifacts/metrics"))
+    metrics = until(lambda: records.bucket.read(f"{records.layout.attempt('job', 1)}/worker-0/artifacts/metrics"))
     assert metrics.split() == [b"%d" % step for step in range(1, metrics.count(b"\n") + 1)]
     assert len(archive.log_objects(records, "job", 1)[0]) == 1
 
@@ -192,7 +190,7 @@ def test_a_preemption_notice_reaches_the_job_as_sigterm(driver, project):
     until(lambda: driver.log(0) and driver.log(1))
     driver.faults(hold=["SUSPENDING"])
     preempting = driver.in_background(lambda: driver.cloud.control("preempt", notice=8))
-    assert ended(driver).status == "preempted"
+    assert driver.ended().status is Status.PREEMPTED
     assert archived(driver, 0) == archived(driver, 1) == "ready\nsaving\n"
     preempting.result()
 
@@ -204,7 +202,7 @@ def test_a_stall_fails_the_job_with_each_workers_stack(driver, project):
     )
     project.workload(run="python train.py")
     driver.up()
-    assert ended(driver).reason == "no worker printed anything for 4 s (job.stall_limit)"
+    assert driver.ended().ending.reason == "no worker printed anything for 4 s (job.stall_limit)"
     assert all("line 4 in wait_for_peers" in archived(driver, worker) for worker in (0, 1))
 
 
@@ -212,7 +210,7 @@ def test_one_talkative_worker_is_no_stall(driver, project):
     project.configure(job={"stall_limit": "4s", "wait": True})
     project.workload(run='for i in $(seq 14); do sleep 0.5; [ $TPUSTACK_WORKER = 0 ] || echo "$i"; done')
     driver.up()
-    assert driver.records().job().status == "succeeded"
+    assert driver.attempt().status is Status.SUCCEEDED
 
 
 def test_values_reach_the_job_byte_for_byte(driver, project):

@@ -86,7 +86,7 @@ def test_preemption_in_training_is_a_lost_tpu_and_up_recovers_at_the_same_addres
     driver.cloud.control("preempt", seen_as=seen_as)
     with pytest.raises(TpustackError, match=r"^The TPU was lost"):
         up.result(timeout=30)
-    assert driver.up() == {"Slice": "replace", "Setup": "update", "Job": "update"}
+    assert driver.up() == {"Slice": "update", "Setup": "update", "Job": "update"}
     after = driver.outputs("Slice")["pod"]["workers"][0]
     assert (after["internal"], after["host_keys"] == before["host_keys"]) == (before["internal"], False)
     assert driver.log(1) == "attempt 2\n"

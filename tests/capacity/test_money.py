@@ -103,7 +103,7 @@ def test_destroy_from_each_other_state(driver, project, state):
             )
         else:
             driver.cloud.control("wipe" if state == "gone" else "preempt")
-    until(lambda: driver.held()[0] == [state] * (state != "gone"))
+    until(lambda: driver.held()[0] == ([] if state == "gone" else [state]))
     destroy = driver.start(driver.destroy)
     until(lambda: destroy.done() or "delet" in driver.said)
     driver.faults(hold=[])

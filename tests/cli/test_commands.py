@@ -169,11 +169,14 @@ class TestOnOneSlice:
 
     def test_exec_tells_four_outcomes_apart(self, loop):
         script = "case $TPUSTACK_WORKER in 1) exit 2;; 3) echo $$ $BASHPID >~/sleeper; exec sleep 600;; esac"
+        loop.tpustack("stop")
+        loop.cloud.control("reboot", workers=[2], stay_down=True)
         loop.cloud.control("faults", refusing=[2])
         try:
             _, err = piped("exec", "--timeout", "5s", "--", script, code=2)
         finally:
             loop.cloud.control("faults", refusing=[])
+        assert piped("exec", "-w", "2", "echo back")[0] == "[2] back\n"
         passed, failed, refused, slept = err.splitlines()[-4:]
         assert (passed, failed) == ("worker 0: succeeded", "worker 1: exited with 2")
         assert refused.startswith("worker 2: no SSH connection")
@@ -189,7 +192,7 @@ class TestOnOneSlice:
             until(lambda: "[1] ready" in command.output)
         finally:
             loop.cloud.control("faults", timing={})
-        loop.cloud.control(fault, workers=[1])
+        loop.cloud.control(fault, workers=[0])  # the link to worker 1 goes through worker 0
         assert "worker 1: the connection was lost; the command was not run again" in command.finish(1)
         (pid,) = runs.read_text().split()
         until(lambda: not is_alive(pid))

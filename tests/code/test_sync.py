@@ -2,19 +2,22 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 
 import pytest
-from tpustack.hooks.context import JobContext
 
 from support.waiting import need
 from tpustack.code import tree
 from tpustack.config.stack_file import read_stack
+from tpustack.control import agents, follow, submit
 from tpustack.control.plan import make_plan
+from tpustack.core.codec import dumps
 from tpustack.core.errors import ConfigError, TpustackError
 from tpustack.core.files import user_cache
-from tpustack.hooks import sync
+from tpustack.core.records import Status
+from tpustack.environment.render import render
 
 
 def contents(folder):
@@ -33,13 +36,17 @@ class Syncer:
         self.driver, self.project, self.pod = driver, driver.project, pod
         self.copies = [home / ".tpustack/code" for home in driver.homes()]
 
+    def plan(self):
+        return make_plan(self.project.root, read_stack(self.project.root, "dev"), remember_hashes=True)
+
     def send(self):
-        """Returns the bytes that went over SSH to worker 0, and to the bucket."""
-        root, driver, before = self.project.root, self.driver, self._traffic()
-        plan = make_plan(root, read_stack(root, "dev"), remember_hashes=True)
-        context = JobContext(self.pod, driver.connection, driver.records(), plan.job, plan.tree, {})
-        context.inspect()
-        sync.send_code(context)
+        """Launches the job. Returns the bytes that went over SSH to worker 0, and to the bucket."""
+        plan, driver, before = self.plan(), self.driver, self._traffic()
+        handle, submission = driver.handle(), submit.Submission(plan.job, plan.tree, {}, "run")
+        overview = agents.ensure_agents(handle, self.pod)
+        job = submit.submit(handle, self.pod, overview, submission, print)
+        attempt, _ = follow.wait_for_end(handle, self.pod, job)
+        assert attempt.status is Status.SUCCEEDED, attempt.describe()
         return [now - then for now, then in zip(self._traffic(), before, strict=True)]
 
     def _traffic(self):
@@ -52,10 +59,9 @@ class Syncer:
 
 
 @pytest.fixture(params=["directly", "through the bucket"])
-def syncer(request, driver, project, monkeypatch):
-    monkeypatch.setattr(sync, "_DIRECT_BYTES", 10**9 if request.param == "directly" else -1)
-    project.configure(workload=None)
-    driver.faults(link_delay=0)
+def syncer(request, driver, project):
+    project.configure(workload=None, bucket=None if request.param == "directly" else {})
+    driver.faults(link_delay=0, write_interval=0)
     driver.up()
     project.configure(workload="job")
     with driver.pod() as pod:
@@ -87,7 +93,8 @@ def test_every_kind_of_edit_arrives(syncer, project, monkeypatch):
     (code / "empty").symlink_to("swap")
     syncer.check()
 
-    shutil.rmtree(user_cache() / "manifests")  # as from another checkout
+    if syncer.direct:
+        shutil.rmtree(user_cache() / "manifests")  # as from another checkout
     (code / "twin.py").rename(code / "moved.py")
     syncer.check()
 
@@ -118,8 +125,19 @@ def test_only_what_changed_is_sent(syncer, project):
     over_ssh, to_bucket = syncer.send()
     assert (over_ssh > len(large), to_bucket > len(large)) == (syncer.direct, not syncer.direct)
     project.write("small", "edit")
-    assert sum(syncer.send()) < 10_000
+    spec = len(dumps(render(syncer.plan().job, syncer.driver.connection, None, None)))  # every launch carries it
+    assert sum(syncer.send()) - spec < 10_000
     assert all((copy / "small").exists() for copy in syncer.copies)
+
+
+def test_large_code_comes_from_the_bucket_if_there_is_one(syncer, project):
+    (project.code / "large").write_bytes(random.Random(0).randbytes(11 * 10**6))
+    syncer.check()
+    calls = syncer.driver.cloud.control("journal")
+    downloads = [
+        call for call in calls if call["who"] == "worker" and re.match(r"GET .*packs.*\.tar\.gz", call["call"])
+    ]
+    assert len(downloads) == (0 if syncer.direct else 2)
 
 
 NAMES = ["a", "b", "data", "x.py", "y.log", "#c", "d e"]

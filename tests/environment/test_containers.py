@@ -16,11 +16,13 @@ import psutil
 import pytest
 
 from support.waiting import is_alive, need, until
+from tpustack.agent.setup import by_digest
 from tpustack.code.tree import scan
+from tpustack.control.stop import record_stop, stop_on_workers
 from tpustack.core.errors import TpustackError
-from tpustack.environment.image import build_digest, by_digest
-from tpustack.hooks import verdict
-from tpustack.hooks.lines import LineMerger
+from tpustack.core.protocol import Execute
+from tpustack.core.records import Status
+from tpustack.environment.image import build_digest
 from tpustack.hooks.shell import execute
 
 DOCKERFILE = "FROM scratch\nADD root.tar /\nENV PATH=/bin FROM_IMAGE=yes\n"
@@ -143,11 +145,8 @@ def run_on(driver, worker, command, leave=False):
             if leave and lines:
                 pod.close()
 
-        merger = LineMerger([worker], hear, window=0)
-        pod.connect()
-        code = execute(pod.workers[worker], command, True, 60, merger)
-    merger.close()
-    return code, b"\n".join(lines).decode()
+        replies = execute(pod, [worker], Execute(command, True, 60), hear).require("running")
+    return replies[worker].code, b"\n".join(lines).decode()
 
 
 def check_that_exec_ends_with_its_client(driver):
@@ -272,9 +271,9 @@ def test_stop_relaunch_exec_and_destroy(driver, project, published):
     until(lambda: driver.log(0) == driver.log(1) == "training True\n", "the new trainers")
 
     with driver.pod() as pod:
-        assert verdict.stop(pod, 20).status == "stopped"
+        assert stop_on_workers(pod, 20, record_stop(driver.handle())).status is Status.STOPPED
     assert [driver.log(0), driver.log(1)] == ["training True\nsaved\n"] * 2
-    assert json.loads((homes[1] / ".tpustack/runs/job.2/state.json").read_text())["exit"] == 7
+    assert json.loads((homes[1] / ".tpustack/runs/job.2/exit.json").read_text())["code"] == 7
     assert run_on(driver, 0, 'echo "$FROM_IMAGE with no job"') == (0, "yes with no job")
     check_that_exec_ends_with_its_client(driver)
 
@@ -350,7 +349,8 @@ def test_only_what_the_dockerfile_takes_causes_a_rebuild(project, line, rebuilds
     for name in names:
         before = build_digest(scan(project.code, False), "Dockerfile")
         project.write(name, "edited")
-        changed |= {name} if build_digest(scan(project.code, False), "Dockerfile") != before else set()
+        if build_digest(scan(project.code, False), "Dockerfile") != before:
+            changed.add(name)
     assert changed == rebuilds
 
 

@@ -290,7 +290,7 @@ def test_the_lock_is_resolved_once_and_outlives_the_slice(driver, project, site)
     site.publish("alpha", "2.0")
     driver.cloud.control("preempt")
     project.write("edit", "")
-    assert driver.up()["Slice"] == "replace"
+    assert driver.up()["Slice"] == "update"
     assert [driver.log(0), driver.log(1)] == ["alpha==1.0\n"] * 2
     project.workload(requirements=[f"-i {site.url}/simple", "alpha>=1"])
     driver.up()
@@ -313,7 +313,7 @@ def test_a_failed_startup_script_fails_set_up_with_its_output(driver, project):
     project.configure(tpu={"startup_script": "#!/bin/sh\necho no such disk\nexit 4\n"})
     with pytest.raises(TpustackError, match=r"(?s)exited with 4.*no such disk\ntpu\.startup_script failed"):
         driver.up()
-    assert not (driver.homes()[0] / ".tpustack/job.json").exists()
+    assert not list(driver.homes()[0].glob(".tpustack/runs/*"))
 
 
 def test_nobody_launches_until_the_slow_worker_is_ready_and_only_a_failed_one_is_repaired(driver, project, tmp_path):
@@ -335,7 +335,7 @@ def test_nobody_launches_until_the_slow_worker_is_ready_and_only_a_failed_one_is
     (tmp_path / "verdict").touch()
     with pytest.raises(TpustackError, match=r"(?s)worker 1.*the step `setup` exited with 9:\ndownload failed"):
         up.result()
-    assert not any((home / ".tpustack/job.json").exists() for home in driver.homes())
+    assert not any(list(home.glob(".tpustack/runs/*")) for home in driver.homes())
     (tmp_path / "verdict").write_text("fine")
     driver.up()
     assert [driver.log(0), driver.log(1)] == ["ran\n", "ran\nran\n"]

@@ -54,8 +54,8 @@ def test_a_crash_in_a_collective_is_blamed_at_once(driver, project):
         project.write("train.py", CRASHING.format(crash))
         with pytest.raises(TpustackError, match=f"(?s)worker 1 exited with {words}"):
             driver.start().result(timeout=200)
-        record = driver.records().job()
-        assert record.updated - record.started < 90
+        record = driver.attempt()
+        assert record.ending.time - record.started < 90
 
 
 def test_wrong_devices_or_versions_refuse_the_launch(driver, project, monkeypatch):
@@ -81,7 +81,7 @@ def test_wrong_devices_or_versions_refuse_the_launch(driver, project, monkeypatc
         TpustackError, match="workers 0-1: local devices: expected 4, found 2; devices: expected 8, found 2"
     ):
         driver.up()
-    assert driver.records().job() is None
+    assert driver.attempt().started is None
 
 
 def final_loss(output):

@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 
 from support.waiting import need, processes_under, until
+from tpustack.core.channel import ConnectionLostError
 from tpustack.core.errors import TpustackError
+from tpustack.core.protocol import SET_DESIRED, Execute
+from tpustack.core.records import Status
 from tpustack.hooks import logs
 from tpustack.hooks.pod import Pod
+from tpustack.hooks.shell import execute
 from tpustack.hooks.worker import Worker
 
 # Lets three handshakes through at a time, each holding its place for a moment.
@@ -70,13 +74,16 @@ def test_os_login_follows_the_project(driver):
     assert any(call["call"].endswith("user@example.com:importSshPublicKey") for call in driver.cloud.control("journal"))
 
 
-def test_a_changed_host_key_is_refused_before_anything_is_sent(driver, project, each_server):
+@pytest.mark.parametrize("worker", [0, 1])
+def test_a_changed_host_key_is_refused_before_anything_is_sent(driver, project, each_server, worker):
     driver.up()
-    driver.cloud.control("change_host_key", workers=[1])
-    project.configure(workload="job")
-    with pytest.raises(TpustackError, match="worker 1: its host key is not the one that Google reported"):
+    configs = [(home / ".tpustack/agent.json").read_text() for home in driver.homes()]
+    driver.cloud.control("change_host_key", workers=[worker])
+    project.configure(workload="job", bucket={})  # a new bucket is news for every agent
+    with pytest.raises(TpustackError, match=f"worker {worker}: its host key is not the one that Google reported"):
         driver.up()
     assert not any((home / ".tpustack" / "code").exists() for home in driver.homes())
+    assert [(home / ".tpustack/agent.json").read_text() for home in driver.homes()] == configs
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
@@ -93,9 +100,9 @@ def test_a_broken_link_loses_no_line_and_no_exit_code(driver, project, each_serv
 
     def follow():
         with driver.pod() as pod:
-            pod.connect()
+            pod.reconnect_timeout = pod.timing.ssh
             return logs.follow(
-                pod, pod.workers, "job", 1, lambda workers, lines: [seen[w].extend(lines) for w in workers]
+                pod, pod.everyone, "job", 1, lambda workers, lines: [seen[w].extend(lines) for w in workers]
             )
 
     following = driver.in_background(follow)
@@ -106,25 +113,26 @@ def test_a_broken_link_loses_no_line_and_no_exit_code(driver, project, each_serv
             driver.cloud.control(fault)
     (tmp_path / "end").touch()
     record = following.result()
-    assert (record.status, record.worker, record.code) == ("failed", 1, 7)
+    assert (record.status, record.ending.worker, record.ending.code) == (Status.FAILED, 1, 7)
     assert seen[0] == seen[1] == [b"%d" % number for number in range(100, 400)]
 
 
 def test_a_link_cut_just_after_launch_leaves_one_trainer(driver, project, monkeypatch):
-    exchange, cut = Worker._exchange, set()
+    send, cut = Worker.request, []
 
-    def lose_the_first_answer(worker, request, *rest):
-        answer = exchange(worker, request, *rest)
-        if request["op"] == "jobs.start" and worker.index not in cut:
-            cut.add(worker.index)
-            raise EOFError
-        return answer
+    def lose_the_first_answer(worker, operation, request, *rest):
+        answers = list(send(worker, operation, request, *rest))
+        if operation is SET_DESIRED and request.desired.job and not cut:
+            cut.append(worker.index)
+            worker.connection.close()
+            raise ConnectionLostError("the connection was lost")
+        yield from answers
 
-    monkeypatch.setattr(Worker, "_exchange", lose_the_first_answer)
+    monkeypatch.setattr(Worker, "request", lose_the_first_answer)
     project.configure(workload="job", job={"wait": True})
     project.workload(run="echo started >> ~/starts")
     driver.up()
-    assert (cut, [(home / "starts").read_text() for home in driver.homes()]) == ({0, 1}, ["started\n"] * 2)
+    assert (cut, [(home / "starts").read_text() for home in driver.homes()]) == ([0], ["started\n"] * 2)
 
 
 def test_a_locked_down_project_trains_through_a_tunnel_with_no_public_address(driver, project):
@@ -144,15 +152,11 @@ def test_a_tunnel_that_exits_shows_its_own_error_and_a_crowded_one_takes_turns(d
     driver.up()
     refusal = pytest.raises(TpustackError, match=r"workers 0-7: the tunnel \(`sh`\) failed: 4033: not authorized")
     with through(driver, ["sh", "-c", "echo 4033: not authorized >&2"]) as pod, refusal:
-        pod.each("connecting", Worker.connect)
+        pod.connect(pod.everyone)
     program = CROWDED_TUNNEL.replace("{", "{{").replace("}", "}}")
     with through(driver, [sys.executable, "-ISc", program, *driver.connection.route.tunnel[2:]]) as pod:
-        pod.connect()
-        step = {"name": "count", "script": "echo ran >> ~/runs", "arguments": [], "files": {}, "interruptible": True}
-        empty = {"variables": {}, "unset": [], "secrets": {}}
-        pod.call(
-            "counting", "steps.run", {"step": step, "environment": empty, "position": None, "limit": 60, "spare": 0}
-        )
+        pod.connect(pod.everyone, timeout=60)
+        execute(pod, pod.everyone, Execute("echo ran >> ~/runs", False, 60), print).require("counting")
     assert [(home / "runs").read_text() for home in driver.homes()] == ["ran\n"] * 8
     assert not processes_under(project.root)
 

@@ -4,6 +4,7 @@ import pytest
 
 from support.waiting import is_alive, until
 from tpustack.core.errors import TpustackError
+from tpustack.core.records import Status
 from tpustack.gcp.http import Service
 from tpustack.gcp.tpu import Node, TpuApi
 
@@ -36,7 +37,7 @@ def test_labels_and_limits_keep_the_slice_and_the_job(driver, project):
     TpuApi(driver.connection).patch(node, {"tags": [*node.body["tags"], "admins"]})
     project.configure(tpu={"tags": ["new"]})
     project.configure(tpu={"labels": {"team": "b"}, "queue_limit": "5h", "runtime": "tpu-ubuntu2204-base"})
-    assert driver.up() == {"Slice": "update", "Job": "update"}
+    assert driver.up() == {"Slice": "update"}
     (node,) = driver.cloud.control("state")["nodes"]
     assert [node["id"]] == nodes
     assert (node["labels"]["team"], "old" in node["labels"]) == ("b", False)
@@ -51,7 +52,7 @@ def test_a_failure_on_one_worker_fails_up_and_the_next_up_reruns(driver, project
         driver.up()
     driver.refresh()
     assert driver.up() == {"Job": "update"}
-    assert driver.records().job().status == "succeeded"
+    assert driver.attempt().status is Status.SUCCEEDED
 
 
 def test_a_relaunch_ends_the_old_job_first(driver, project):

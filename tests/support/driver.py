@@ -19,10 +19,10 @@ from google.protobuf import json_format, struct_pb2
 
 from support.waiting import until
 from tpustack import plugin, targets
+from tpustack.control.handle import StackHandle
 from tpustack.core.errors import TpustackError
 from tpustack.core.pod import PodInfo
 from tpustack.core.progress import Progress
-from tpustack.hooks.pod import Pod
 from tpustack.program import TpuStack
 from tpustack.project.deployment import cache_deployment, deployment_of
 from tpustack.project.workspace import Workspace
@@ -207,12 +207,33 @@ class Driver(pulumi.runtime.Mocks):
     def connection(self):
         return targets.connect("local", "rehearsal", None)
 
+    def handle(self):
+        claim, bucket = self.outputs("Claim"), self.outputs("Sweep").get("bucket")
+        create = self.project.config["tpu"].get("create", "queued")
+        return StackHandle(
+            self.connection, "dev", claim["owner"], create, bucket, None, claim["private_key"], self.said
+        )
+
     def pod(self):
-        info, cloud = PodInfo.load(self.outputs("Slice")["pod"]), self.connection
-        return Pod(info, self.outputs("Claim")["private_key"], cloud.route, cloud.timing, self.said)
+        return self.handle().open_pod(PodInfo.load(self.outputs("Slice")["pod"]))
 
     def records(self):
         return Records(self.connection, self.outputs("Sweep")["bucket"], "dev", self.outputs("Claim")["owner"])
+
+    def attempt(self):
+        """The bucket's record of the latest attempt of the job that should run."""
+        records = self.records()
+        job = records.read_desired().record.job
+        return records.latest_attempt(job.id) if job else None
+
+    def ended(self, number=1, name="job"):
+        """Waits until the bucket has the ending of that run, and returns its record."""
+
+        def record():
+            found = self.records().attempt_by_number(name, number)
+            return found if found and found.ending else None
+
+        return until(record, f"attempt {number} to end")
 
     def open_to_commands(self):
         """As if a command had read the engine's state once."""

@@ -82,10 +82,9 @@ class Project:
         return self._started[-1]
 
     def pulumi(self, *arguments, code=0, env=None):
-        quick = ["--yes", "--skip-preview"] * (
-            arguments[0] in ("up", "destroy", "refresh") and "--yes" not in arguments
-        )
-        return self.start("pulumi", *arguments, *quick, env=env).finish(code)
+        if arguments[0] in ("up", "destroy", "refresh") and "--yes" not in arguments:
+            arguments = (*arguments, "--yes", "--skip-preview")
+        return self.start("pulumi", *arguments, env=env).finish(code)
 
     def tpustack(self, *arguments, code=0, env=None):
         return self.start("tpustack", *arguments, env=env).finish(code)
