@@ -1,13 +1,28 @@
-"""Random sequences of commands, edits and faults over the real lifecycles."""
+"""Seeded sequences of commands, edits and faults over the real lifecycles, with a `watch` beside them.
+
+A move may fail only in a way that the sequence's own faults explain. Whatever has happened, an `up` must then succeed,
+its job must finish, and a destroy must leave nothing.
+"""
 
 import random
-from contextlib import suppress
+import re
+import sys
+from contextlib import ExitStack, suppress
 
 import pytest
+import typer
 
-from support.waiting import until
+from support.driver import Transcript
+from support.waiting import is_alive, until
+from tpustack import targets
+from tpustack.cli.output import terminal
+from tpustack.cli.run import run
+from tpustack.cli.stop import stop
+from tpustack.control.handle import StackHandle
 from tpustack.core.errors import TpustackError
-from tpustack.environment import steps
+from tpustack.project.session import Session
+from tpustack.project.watcher import Watcher
+from tpustack.project.workspace import Workspace
 
 ZONES = ["us-east5-a", "us-east5-b"]
 CALLS = [
@@ -16,99 +31,276 @@ CALLS = [
     "DELETE .*queuedResources",
     "GET .*/nodes",
     "/storage/v1/b/",
+    "POST .*/desired.json",
 ]
+TIMING = {"poll": 0.03, "api_retry": 0.1, "settle": 0, "heartbeat": 0.5, "provisional": 1, "lease": 5}
 # Each trainer takes a lock, and leaves a mark if another has it.
-TRAINER = "exec 9> ~/trainer; flock -n 9 || touch {mark}; exec sleep 600"
+TRAINER = "exec 9> ~/trainer; flock -n 9 || touch {folder}/two-trainers; echo $$ >>{folder}/starts; exec sleep 600"
+MOVES = 6
+
+# What each cause may make a command say.
+INJECTED = "injected fault"
+CANCELLED = "^Interrupted|^Stopped waiting"
+NO_SLICE = "TPU was lost|has no ready slice|is not up|released itself|is deleting itself"
+UNFINISHED = "has begun to destroy or replace|newer settings than Pulumi's state"
+NOTHING_TO_WATCH = "recovers from the bucket|No job has been launched"
 
 
 class Sequence:
-    def __init__(self, driver, seed, mark):
-        self.driver, self.project, self.mark = driver, driver.project, mark
+    def __init__(self, driver, seed, folder):
+        self.driver, self.project, self.folder = driver, driver.project, folder
         self.chance = random.Random(seed)
-        self.history = []
+        self.has_faults = False
+        self.is_whole = False  # the last `up` succeeded, and no destroy has begun since
+        self.has_slice = False  # and nothing has taken its slice since
+        self.may_release = False  # a job has ended under job.teardown
+        self.should_train = False
+        self.is_destroyed = True
+        self.starts_when_stopped = None
+        self.watcher = None  # its future, what it says, and the errors that it may end with
 
-    def up(self, **options):
-        with suppress(TpustackError):
-            self.driver.up(**options)
-            assert self.driver.held() == (["ACTIVE"], ["READY"]), self.history
+    def starts(self):
+        path = self.folder / "starts"
+        return path.read_text().split() if path.exists() else []
+
+    def is_training(self):
+        return any(map(is_alive, self.starts()))
+
+    def attempt(self, action, *explanations):
+        """Return whether the action succeeded. An error that nothing explains is raised."""
+        try:
+            action()
+        except typer.Exit as ending:
+            assert ending.exit_code == 0
+        except TpustackError as error:
+            print(f"  failed: {error}")
+            explanations = [*explanations, INJECTED] if self.has_faults else explanations
+            if not any(re.search(words, str(error)) for words in explanations):
+                raise
+            return False
+        return True
+
+    def troubles(self):
+        """What may keep a command from the workers."""
+        if not self.is_whole:
+            return [NO_SLICE, UNFINISHED]
+        return [] if self.has_slice and not self.may_release else [NO_SLICE]
+
+    def deploy(self, action, *explanations):
+        self.is_destroyed, self.starts_when_stopped = False, None
+        if self.may_release:
+            explanations = [*explanations, NO_SLICE]
+        self.is_whole = self.attempt(action, *explanations)
+        self.has_slice = self.should_train = self.is_whole and self.driver.outputs("Slice")["status"] == "ready"
+        if self.has_slice:
+            until(self.is_training, "the job", limit=30)
+            assert self.driver.held() == (["ACTIVE"], ["READY"])
+            self.may_release = False
+        elif self.is_whole:
+            assert self.may_release
+            assert self.driver.held() == ([], [])
+
+    def up(self):
+        self.deploy(self.driver.up)
 
     def replace(self):
-        self.up(replace=[self.chance.choice(["Slice", "Setup", "Job"])])
+        self.deploy(lambda: self.driver.up(replace=[self.pick("Slice", "Setup", "Job")]))
 
     def cancel(self):
         """Ctrl-C at a random step; or a kill, after which the engine knows nothing of a create under way."""
-        known, lines = set(self.driver.state), self.chance.randrange(1, 6)
-        up = self.driver.start()
-        until(lambda: up.done() or len(self.driver.said.lines) >= lines)
-        self.driver.cancel()
-        assert up.exception() is None or isinstance(up.exception(), TpustackError)
-        if self.chance.random() < 0.5:
-            for key in [key for key, entry in self.driver.state.items() if entry.unfinished and key not in known]:
+        state, lines, is_killed = set(self.driver.state), self.pick(1, 2, 3, 4, 6, 8), self.pick(False, True)
+
+        def interrupted_up():
+            up = self.driver.start()
+            until(lambda: up.done() or len(self.driver.said.lines) >= lines)
+            self.driver.cancel()
+            up.result()
+
+        self.deploy(interrupted_up, CANCELLED)
+        if is_killed:
+            for key in [key for key, entry in self.driver.state.items() if entry.unfinished and key not in state]:
                 del self.driver.state[key]
 
     def refresh(self):
-        with suppress(TpustackError):
-            self.driver.refresh()
+        self.attempt(self.driver.refresh)
 
     def destroy(self):
-        with suppress(TpustackError):
-            self.driver.destroy()
-            assert self.driver.held() == ([], [])
+        self.is_whole = self.has_slice = self.should_train = False
+        if self.attempt(self.driver.destroy):
+            self.is_destroyed, self.may_release = True, False
+            if self.watcher:
+                until(self.watcher[0].done, "`watch` to notice the destroy", limit=30)
+
+    def pick(self, *choices):
+        chosen = self.chance.choice(choices)
+        print(" ", getattr(chosen, "__name__", chosen))
+        return chosen
 
     def edit(self):
-        edits = [
+        edit = self.pick(
             {"job": {"env": {"EDIT": str(self.chance.random())}}},
             {"tpu": {"accelerator": self.chance.choice(["v6e-1", "v6e-4"])}},
             {"tpu": {"zone": self.chance.sample(ZONES, self.chance.randint(1, 2))}},
             {"tpu": {"labels": {"run": f"n{self.chance.randrange(9)}"}}},
-        ]
-        self.project.configure(**self.chance.choice(edits))
+        )
+        self.project.configure(**edit)
+        self.pick(self.up, self.cancel)()
+
+    def edit_bucket(self):
+        name = self.pick(None, "first-bucket", "second-bucket")
+        if name:
+            self.project.configure(bucket={"name": name, "retain": self.pick(False, True)})
+        else:
+            self.project.configure(bucket=None, job={"teardown": None})
+        self.pick(self.up, self.up, self.cancel)()
+
+    def launch(self, command, name=None):
+        self.starts_when_stopped = None
+        has_started = self.attempt(lambda: run([command], "dev", name, None, detach=True), *self.troubles())
+        self.should_train = False
+        return has_started
+
+    def run(self):
+        before = len(self.starts())
+        if self.launch(self.project.spec["run"] + " # by hand", self.pick(None, None, "other")):
+            until(lambda: len(self.starts()) > before and self.is_training(), "the job", limit=30)
+            self.should_train = self.is_whole
+
+    def teardown(self):
+        """A job ends under job.teardown. The next move may come before the slice has gone."""
+        self.project.configure(bucket={}, job={"teardown": self.pick("on-success", "always")})
+        self.up()
+        is_armed, waits = self.is_whole, self.pick(False, True)
+        has_started = self.launch("true")
+        self.may_release = True
+        if is_armed and has_started and waits:
+            until(lambda: self.driver.held() == ([], []), "the slice to release itself", limit=30)
+
+    def stop(self):
+        troubles = self.troubles()
+        self.should_train = False
+        if self.attempt(lambda: stop("dev", "1s"), *troubles):
+            until(lambda: not self.is_training(), "the job to stop", limit=30)
+            self.starts_when_stopped = len(self.starts())
+
+    def watch(self):
+        """Start a `watch`, which goes on beside the later moves; or kill the one that runs, and start another."""
+        self.end_watch()
+        said, once = Transcript(), self.pick(False, False, True)
+        expected = [CANCELLED, NO_SLICE, NOTHING_TO_WATCH]
+        if self.should_train and self.driver.outputs("Slice").get("bucket") and not once:
+            expected = [CANCELLED, "recovers from the bucket"]
+
+        def watch():
+            Watcher(Session(Workspace(self.project.root, "dev"), targets.connect, said, cached=False), once).run()
+
+        future = self.driver.in_background(watch)
+        self.watcher = (future, said, expected)
+        until(lambda: future.done() or (said.lines and not once), "`watch`", limit=30)
+
+    def end_watch(self):
+        if self.watcher:
+            (future, said, expected), self.watcher = self.watcher, None
+            said.cancelled.set()
+            try:
+                self.attempt(lambda: future.result(30), *expected)
+            finally:
+                print("  watch said:", *dict.fromkeys(said.lines), sep="\n    ")
 
     def preempt(self):
-        self.driver.cloud.control("preempt", seen_as=self.chance.choice([None, "PREEMPTED"]))
+        self.driver.cloud.control("preempt", seen_as=self.pick(None, "PREEMPTED"))
+        self.has_slice = False
+
+    def recover(self):
+        """A preemption that `watch` has to mend, if nothing stands in its way."""
+        self.watch()
+        before = len(self.starts())
+        self.preempt()
+        if self.watcher[0].done():
+            self.watch()
+        if self.should_train and not self.has_faults and self.driver.outputs("Slice").get("bucket"):
+            until(lambda: len(self.starts()) > before and self.is_training(), "the recovery", limit=30)
 
     def fail(self):
-        call, code = self.chance.choice(CALLS), self.chance.choice([4, 7, 13, 14])
-        when, times = self.chance.choice(["before", "after"]), self.chance.choice([1, 3, 50])
-        self.driver.faults(errors=[{"call": call, "code": code, "when": when, "times": times, "who": "user"}])
+        error = {"call": self.pick(*CALLS), "code": self.pick(4, 7, 13, 14), "when": self.pick("before", "after")}
+        self.driver.faults(errors=[error | {"times": self.pick(1, 3, 30), "who": "user", "message": INJECTED}])
+        self.has_faults = True
 
-    def run(self, count):
-        moves = (
-            [self.up] * 3
-            + [self.cancel, self.edit] * 2
-            + [self.replace, self.refresh, self.destroy, self.preempt, self.fail]
-        )
-        for move in [self.chance.choice([self.up, self.cancel]), *self.chance.choices(moves, k=count)]:
-            self.history.append(move.__name__)
+    def check(self):
+        assert set(self.driver.cloud.control("state")["most_slices"].values()) <= {1}
+        assert not (self.folder / "two-trainers").exists()
+        assert self.starts_when_stopped in (None, len(self.starts())), "a stopped job started again"
+        if self.is_destroyed:
+            assert self.driver.held() == ([], [])
+
+    def play(self):
+        moves = [self.up, self.cancel, self.edit, self.edit_bucket, self.replace, self.refresh, self.destroy]
+        moves += [self.run, self.stop, self.teardown, self.watch, self.recover, self.preempt, self.fail]
+        moves += [self.run, self.stop, self.watch, self.preempt, self.fail]
+        first = self.chance.choice([self.up, self.up, self.up, self.cancel])
+        for move in [first, *self.chance.choices(moves, k=MOVES - 1)]:
+            print(move.__name__)
             move()
-            assert set(self.driver.cloud.control("state")["most_slices"].values()) <= {1}, self.history
-            assert not self.mark.exists(), self.history
+            self.check()
+        self.finish()
+
+    def finish(self):
+        print("the last up")
         self.driver.faults(errors=[])
+        if self.may_release:
+            self.await_verdict_on_release()
+        self.project.workload(run=f"flock -n ~/trainer touch {self.folder}/finished")
+        self.project.configure(job={"wait": True})
+        self.driver.up()
+        assert self.driver.outputs("Job")["status"] == "succeeded"
+        assert (self.folder / "finished").exists()
         self.driver.destroy()
-        assert self.driver.held() == ([], []), self.history
+        if self.watcher:
+            until(self.watcher[0].done, "`watch` to end", limit=30)
+        self.end_watch()
+        self.is_destroyed, self.starts_when_stopped = True, None
+        self.check()
+        assert not self.is_training()
+
+    def await_verdict_on_release(self):
+        """An `up` that meets a slice in the act of deleting itself may fail, so that one is not the last."""
+        self.project.configure(job={"env": {"EDIT": "last but one"}})
+        self.attempt(self.driver.up, NO_SLICE)
 
 
 @pytest.fixture
-def play(driver, project, tmp_path, monkeypatch):
-    # Grants and installs take most of the time, and have no part in these invariants. The steps run, but are empty.
-    project.configure(manage=dict.fromkeys(("apis", "service_account", "firewall"), False))
-    monkeypatch.setattr(steps, "script", lambda name: "")
+def play(deployed, project, tmp_path, monkeypatch):
+    """Plays one sequence. Commands are called in this process, and export the driver's state."""
+    monkeypatch.setattr(Workspace, "resources", lambda self, secrets=True: deployed.resources())
+    monkeypatch.setattr(deployed, "save", lambda: None)
+    monkeypatch.setattr(terminal, "stack", None)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
+    project.workload(run=TRAINER.format(folder=tmp_path))
+    project.configure(tpu={"accelerator": "v6e-1", "zone": ZONES})
+    deployed.faults(write_interval=0, timing=TIMING)
+    with ExitStack() as cleanup:
+        # A command leaves its connections to the end of its process.
+        open_pod = StackHandle.open_pod
+        monkeypatch.setattr(StackHandle, "open_pod", lambda *given: cleanup.enter_context(open_pod(*given)))
 
-    def run(seeds):
-        project.workload(run=TRAINER.format(mark=tmp_path / "two-trainers"))
-        driver.faults(step_seconds=0, timing={"poll": 0.02, "api_retry": 0.05, "settle": 0})
-        for seed in seeds:
-            project.configure(tpu={"accelerator": "v6e-1", "zone": ZONES, "labels": None}, job=None)
-            Sequence(driver, seed, tmp_path / "two-trainers").run(count=5)
+        def play_seed(seed):
+            sequence = Sequence(deployed, seed, tmp_path)
+            try:
+                sequence.play()
+            finally:
+                print("Pulumi said last:", *dict.fromkeys(deployed.said.lines), sep="\n    ")
+                with suppress(TpustackError):  # after a failure, which it must not hide
+                    sequence.end_watch()
 
-    return run
+        yield play_seed
 
 
-def test_a_few_sequences(play):
-    play(range(8))
+@pytest.mark.parametrize("seed", range(6))
+def test_a_few_sequences(play, seed):
+    play(seed)
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("first", range(0, 1000, 25))
-def test_many_sequences(play, first):
-    play(range(first, first + 25))
+@pytest.mark.parametrize("seed", range(1000))
+def test_many_sequences(play, seed):
+    play(seed)

@@ -7,19 +7,16 @@ import signal
 
 import pytest
 
+from support.deployed import TIMING, await_output
 from support.project import Project
 from support.waiting import processes_under, until
-from tpustack.config.stack import JobConfig
-from tpustack.control.watching import Sighting, decide
-from tpustack.store.records import JobRecord, Release
+from tpustack.core.records import Status
+from tpustack.project.workspace import selected_stack
+
+ZONES = ["us-east5-a", "us-east5-b"]
 
 
-def record_in(cloud):
-    (path,) = cloud.folder.glob("buckets/*/.tpustack/dev/owners/*/job.json")
-    return json.loads(path.read_text())
-
-
-def test_watch_recovers_the_snapshot_from_a_second_checkout_past_its_own_death(stack, cloud, tmp_path):
+def test_watch_recovers_the_launched_job_from_a_second_checkout_past_its_own_death(stack, cloud, tmp_path):
     stack.configure(tpu={"accelerator": "v4-8"})
     stack.write("note", "as launched")
     stack.workload(run=f"cat note >> {tmp_path}/seen; [ $TPUSTACK_ATTEMPT = 2 ] || sleep 600")
@@ -28,69 +25,175 @@ def test_watch_recovers_the_snapshot_from_a_second_checkout_past_its_own_death(s
     shutil.copy(stack.root / "stacks/Pulumi.dev.yaml", second.root / "stacks")
     second.write("workload.yaml", "half: [edited")
     second.configure(tpu={"accelerator": "v4-32"})
+    second.pulumi("stack", "init", "other")
     try:
         assert "is running" in second.tpustack("watch", "--once", "-s", "dev")
         cloud.control("faults", hold=["WAITING_FOR_RESOURCES"])
         cloud.control("preempt")
         watch = second.start("tpustack", "watch", "-s", "dev")
-        until(lambda: "is WAITING_FOR" in watch.output)
+        await_output(watch, "is WAITING_FOR")
         os.killpg(watch.pid, signal.SIGKILL)
         until(lambda: not processes_under(second.root))
         cloud.control("faults", hold=[])
         output = second.tpustack("watch", "-s", "dev")
     finally:
         second.end_processes()
-    assert "Removing the lock of a Pulumi process that is dead" in output
     assert "Job job (attempt 2) succeeded" in output
     assert (tmp_path / "seen").read_text() == "as launched" * 2
     assert [node["acceleratorType"] for node in cloud.control("state")["nodes"]] == ["v4-8"]
+    assert selected_stack(second.root).rpartition("/")[2] == "other"
+
+    (node,) = cloud.control("state")["nodes"]
+    assert "replace" not in stack.pulumi("preview")
+    stack.pulumi("up")
+    assert [each["id"] for each in cloud.control("state")["nodes"]] == [node["id"]]
+    assert (tmp_path / "seen").read_text() == "as launched" * 2
     stack.pulumi("preview", "--expect-no-changes")
 
 
-def test_watch_spends_the_jobs_own_retries_then_gives_up(stack, cloud):
-    stack.configure(tpu={"accelerator": "v4-8"}, job={"retries": 1})
-    stack.workload(run="false")
-    stack.pulumi("up")
-    assert "No retry is left (job.retries: 1)" in stack.tpustack("watch", code=1)
-    assert {key: record_in(cloud)[key] for key in ("attempt", "failures", "preemptions")} == {
-        "attempt": 2,
-        "failures": 1,
-        "preemptions": 0,
-    }
+def test_the_slice_spends_the_jobs_own_retries_and_then_watch_gives_up(deployed, project):
+    project.configure(job={"retries": 1})
+    project.workload(run="false")
+    deployed.up()
+    assert "No retry is left (job.retries: 1)" in deployed.tpustack("watch", code=1)
+    attempt = deployed.attempt()
+    assert (attempt.number, attempt.counts.failures, attempt.counts.preemptions) == (2, 1, 0)
+
+
+@pytest.mark.parametrize("seen_as", [None, "PREEMPTED"])
+def test_preemptions_have_their_own_budget(deployed, project, cloud, seen_as):
+    project.configure(job={"preemption_retries": 1})
+    deployed.up()
+    watch = deployed.watch()
+    cloud.control("preempt", seen_as=seen_as)
+    assert deployed.await_attempt(2).launcher == "watch"
+    cloud.control("preempt", seen_as=seen_as)
+    assert "No retry is left (job.preemption_retries: 1)" in watch.finish(1)
+    assert len(deployed.purchases()) == 2
+
+
+@pytest.mark.parametrize("agent_stays_down", [False, True])
+def test_a_reboot_restarts_the_job_on_the_same_slice(deployed, cloud, agent_stays_down):
+    deployed.faults(timing=TIMING | {"stale_record": 2})
+    deployed.up()
+    watch = deployed.watch()
+    cloud.control("reboot", stay_down=agent_stays_down)
+    deployed.await_attempt(2)
+    deployed.finish_job()
+    assert "(attempt 2) succeeded" in watch.finish()
+    assert len(deployed.purchases()) == 1
+
+
+def test_a_slice_that_released_itself_is_not_bought_again(deployed, project):
+    project.configure(job={"ttl": "5s"})
+    deployed.up()
+    assert "released itself (job.ttl ran out)" in deployed.tpustack("watch", code=1)
+    until(lambda: deployed.held() == ([], []))
+    assert "released itself" in deployed.tpustack("watch", "--once", code=1)
+    assert len(deployed.purchases()) == 1
+
+
+def test_a_success_counts_after_teardown_has_freed_the_slice(deployed, project):
+    project.configure(job={"teardown": "on-success"})
+    deployed.up()
+    deployed.finish_job()
+    until(lambda: deployed.held() == ([], []))
+    assert "(attempt 1) succeeded" in deployed.tpustack("watch")
+
+
+def test_a_relaunch_is_followed_and_recovered(deployed, project, cloud, tmp_path):
+    deployed.up()
+    watch = deployed.watch()
+    deployed.tpustack("run", "-d", "--", f"echo $TPUSTACK_ATTEMPT >>{tmp_path}/seen; {project.spec['run']}")
+    until((tmp_path / "seen").exists)
+    cloud.control("preempt")
+    deployed.finish_job()
+    assert "(attempt 3) succeeded" in watch.finish()
+    assert (tmp_path / "seen").read_text() == "2\n3\n"
+
+
+def test_two_watches_buy_one_slice_and_start_one_attempt(deployed, cloud):
+    deployed.up()
+    watches = [deployed.watch(), deployed.watch(checkout=deployed.second_checkout())]
+    cloud.control("preempt")
+    deployed.await_attempt(2)
+    deployed.finish_job()
+    for watch in watches:
+        assert "(attempt 2) succeeded" in watch.finish()
+    assert len(deployed.purchases()) == 2
+
+
+@pytest.mark.parametrize("first", ["up", "refresh"])
+def test_pulumi_adopts_a_slice_that_watch_bought_in_another_zone(deployed, project, cloud, first):
+    project.configure(tpu={"accelerator": "v6e-1", "zone": ZONES})
+    deployed.up()
+    deployed.faults(stockout=ZONES[:1])
+    cloud.control("preempt")
+    deployed.tpustack("watch", "--once")
+    running, bought = deployed.await_attempt(2), len(deployed.purchases())
+    deployed.faults(stockout=[])
+    assert json.loads(deployed.tpustack("status", "--json"))["slice"]["zone"] == ZONES[1]
+    if first == "refresh":
+        deployed.refresh()
+        assert deployed.outputs("Slice")["pod"]["node_ids"] == running.nodes
+    assert "replace" not in deployed.up().values()
+    assert "The TPU was lost" not in deployed.said
+    assert (deployed.outputs("Slice")["zone"], deployed.outputs("Job")["attempt"]) == (ZONES[1], 2)
+    assert deployed.up() == {}
+    assert len(deployed.purchases()) == bought
+    deployed.finish_job()
+    deployed.await_attempt(2, Status.SUCCEEDED)
+    deployed.destroy()
+    assert deployed.held() == ([], [])
+
+
+def test_destroy_finds_a_slice_that_only_watch_knows_of(deployed, project, cloud):
+    project.configure(tpu={"accelerator": "v6e-1", "zone": ZONES})
+    deployed.up()
+    deployed.faults(stockout=ZONES[:1])
+    watch = deployed.watch()
+    cloud.control("preempt")
+    deployed.await_attempt(2)
+    deployed.destroy()
+    watch.finish()
+    assert deployed.held() == ([], [])
 
 
 @pytest.mark.parametrize(
-    ("record", "nodes", "released", "action"),
+    "edit",
     [
-        ({"status": "running"}, ["1"], False, "wait"),
-        ({"status": "replaced"}, ["1"], False, "wait"),
-        ({"status": "preempted"}, ["1"], False, "wait"),
-        ({"status": "running"}, None, False, "recover"),
-        ({"status": "running"}, ["2"], False, "recover"),
-        ({"status": "interrupted"}, ["1"], False, "recover"),
-        ({"status": "running", "failures": 9}, None, False, "recover"),
-        ({"status": "failed", "preemptions": 9}, ["1"], False, "recover"),
-        ({"status": "succeeded", "digest": "older"}, ["1"], False, "recover"),
-        ({"status": "running", "preemptions": 2}, None, False, "give up"),
-        ({"status": "failed", "failures": 1}, ["1"], False, "give up"),
-        ({"status": "failed", "failures": 1, "age": 99}, None, False, "give up"),
-        ({"status": "failed", "failures": 1}, None, False, "recover"),
-        ({"status": "failed", "failures": 1, "code": 143}, ["1"], False, "wait"),
-        ({"status": "replaced", "age": 999}, ["1"], False, "recover"),
-        ({"status": "replaced", "digest": "older"}, None, True, "give up"),
-        ({"status": "running"}, None, True, "give up"),
-        ({"status": "stopped"}, None, False, "succeed"),
-        ({"status": "succeeded"}, None, True, "succeed"),
+        {"tpu": {"accelerator": "v4-16"}},
+        {"bucket": {"name": "another-bucket"}},
+        {"job": {"env": {"RATE": "2"}}},
     ],
+    ids=["hardware", "bucket", "job"],
 )
-def test_decisions(record, nodes, released, action):
-    known = {"name": "job", "digest": "d", "attempt": 1, "launch": "l", "launcher": "up", "nodes": ["1"], "workers": 1}
-    release = Release(digest=record.get("digest", "d"), reason="job.ttl ran out") if released else None
-    config = JobConfig(retries=1, preemption_retries=2)
-    assert (
-        decide(Sighting("d", config, JobRecord(**known | record), release, nodes, record.get("age", 1), 60, 600)).action
-        == action
-    )
+def test_watch_lives_through_an_edit_and_recovers_what_it_declared(deployed, project, cloud, edit):
+    deployed.faults(timing=TIMING | {"stale_record": 2})
+    deployed.up()
+    watch = deployed.watch()
+    project.configure(**edit)
+    deployed.up()
+    running = until(lambda: (attempt := deployed.attempt()) and attempt.status is Status.RUNNING and attempt)
+    cloud.control("preempt")
+    recovered = deployed.await_attempt(running.number + 1)
+    assert (recovered.job.id, recovered.workers, recovered.bucket) == (running.job.id, running.workers, running.bucket)
+    deployed.finish_job()
+    assert f"(attempt {recovered.number}) succeeded" in watch.finish()
+    assert set(cloud.control("state")["most_slices"].values()) == {1}
+
+
+def test_watch_says_when_it_has_nothing_to_recover_from(deployed, project):
+    deployed.faults(timing=TIMING | {"stale_record": 2})
+    project.configure(workload=None)
+    deployed.up()
+    assert "No job has been launched yet" in deployed.tpustack("watch", code=1)
+    project.configure(workload="job")
+    deployed.up()
+    watch = deployed.watch()
+    project.configure(bucket=None)
+    deployed.up()
+    assert "`watch` recovers from the bucket" in watch.finish(1)
 
 
 def test_orphans_lists_and_deletes_only_what_no_stack_tracks(stack, driver):

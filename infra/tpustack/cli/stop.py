@@ -9,7 +9,7 @@ from tpustack.cli.output import terminal
 from tpustack.cli.stacks import find_workspace, open_session
 from tpustack.control.stop import record_stop, stop_on_workers
 from tpustack.core.errors import SliceLostError, TpustackError
-from tpustack.project.session import Session
+from tpustack.core.records import Desired
 
 
 def stop(
@@ -22,20 +22,24 @@ def stop(
     try:
         pod, _ = session.open()
     except TpustackError as error:
-        _stop_without_workers(session, error)
+        _explain_hold(record_stop(session.handle) if session.has_stack else None, error)
         return
     try:
         desired = record_stop(session.handle)
     except TpustackError as error:
         desired = None
         terminal.warn(f"The stop could not be recorded in the bucket, so only the workers are told. {error}")
-    attempt = stop_on_workers(pod, seconds, desired)
+    try:
+        attempt = stop_on_workers(pod, seconds, desired)
+    except TpustackError as error:
+        _explain_hold(desired, error)
+        return
     terminal.note(attempt.describe() if attempt else "No job has run.")
     terminal.note("The slice is still up; `pulumi destroy` frees it.")
 
 
-def _stop_without_workers(session: Session, why: TpustackError) -> None:
-    desired = record_stop(session.handle) if session.has_stack else None
+def _explain_hold(desired: Desired | None, why: TpustackError) -> None:
+    """Say what became of a stop that no worker has heard. Raises unless the job is certain to be over."""
     if not (desired and desired.job):
         raise why
     held = f"Job {desired.job.name} will not start again until `pulumi up` or `tpustack run`."

@@ -4,7 +4,7 @@ All that a pass must remember is in the bucket, so its process can be killed at 
 often, is given by the caller from Pulumi's state. This module and all that it imports are standard library.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -12,8 +12,9 @@ from tpustack.capacity import sweep
 from tpustack.capacity.backend import Backend, Order, SliceStatus
 from tpustack.capacity.locate import locate
 from tpustack.capacity.purchase import Buyer, Purchase
-from tpustack.core.codec import FORMAT
-from tpustack.core.errors import TpustackError
+from tpustack.core.codec import FORMAT, load_record
+from tpustack.core.errors import NewerFormatError, TpustackError
+from tpustack.core.pod import PodInfo
 from tpustack.core.policy import Action, Decision, Observed, decide, lost_attempt
 from tpustack.core.records import Attempt, Desired, Intent, Limits
 from tpustack.gcp.errors import ApiError, Kind
@@ -39,11 +40,17 @@ class Situation:
     slice: SliceStatus
     decision: Decision
 
+    @property
+    def has_record(self) -> bool:
+        """Whether the bucket has a desired record. With none, `desired` forbids everything."""
+        return self.desired.generation > 0
+
 
 class Recovery:
-    def __init__(self, backend: Backend, records: Records, order: Order, limits: Limits) -> None:
+    def __init__(self, backend: Backend, records: Records, order: Order, limits: Limits, pod: PodInfo | None) -> None:
+        """`pod` is the slice as Pulumi last saw it."""
         self.order = order
-        self.has_filed = False  # whether this process has made a request
+        self._last_nodes, self._last_zone = (pod.node_ids, pod.zone) if pod else ([], None)
         self._backend = backend
         self._records = records
         self._limits = limits
@@ -54,7 +61,7 @@ class Recovery:
         """Observe and decide. Whoever finds an attempt's slice gone also gives it its ending."""
         while True:
             before = self._read()[1]
-            status = locate(self._backend, self.order.name, self.order.known_zones)
+            status = self._locate(before)
             # Read after the look at the slice, which writes both before it goes.
             (desired, attempt), release = self._read(), self._records.release()
             if not attempt or (before and before.id == attempt.id):  # otherwise its slice may be newer than our look
@@ -68,13 +75,28 @@ class Recovery:
             desired, attempt, status, decide(desired, self._limits, Observed(attempt, nodes, release), window)
         )
 
+    def _locate(self, attempt: Attempt | None) -> SliceStatus:
+        # A zone that is closed to us counts as empty, unless the job is running there.
+        is_running_there = attempt is not None and not attempt.ending and attempt.nodes == self._last_nodes
+        zone = self._last_zone if is_running_there else None
+        status = locate(self._backend, self.order.name, self.order.known_zones, zone)
+        if status.nodes:
+            self._last_nodes, self._last_zone = status.node_ids, status.zone
+        return status
+
     def _read(self) -> tuple[Desired, Attempt | None]:
-        # The record goes only with its bucket, which goes only with the stack.
         desired = self._records.read_desired().record or Desired(intent=Intent.GO)
         return desired, self._records.latest_attempt(desired.job.id) if desired.job else None
 
     def record(self, job_id: str) -> WatchRecord:
-        stored = self._records.read(self._name, WatchRecord)
+        content, stored = self._records.bucket.read(self._name), None
+        try:
+            if content is not None:
+                stored = load_record(WatchRecord, content, self._records.url(self._name))
+        except NewerFormatError:
+            raise
+        except TpustackError as error:  # all that it held can be found again
+            self._records.progress.status(f"beginning afresh: {error}")
         return stored if stored and stored.job_id == job_id else WatchRecord(job_id)
 
     def save(self, record: WatchRecord, before: WatchRecord) -> None:
@@ -85,8 +107,11 @@ class Recovery:
         """Whether our order is for the slice that `pulumi up` last declared. Format 1 recorded none."""
         return desired.hardware in ("", self.order.hardware)
 
-    def buy(self, job_id: str) -> None:
-        """Take one step towards a slice for this job. A purchase that fails is begun afresh by the next step."""
+    def buy(self, job_id: str, on_filed: Callable[[], None]) -> None:
+        """Take one step towards a slice for this job. A purchase that fails is begun afresh by the next step.
+
+        `on_filed` hears that a request has been made, even if the bucket cannot be told.
+        """
 
         @contextmanager
         def guard() -> Iterator[bool]:
@@ -104,7 +129,8 @@ class Recovery:
                 buyer.purchase = Purchase(filed=buyer.purchase.filed)
             raise
         finally:
-            self.has_filed = self.has_filed or buyer.purchase.filed
+            if buyer.purchase.filed:
+                on_filed()
             self.save(replace(record, purchase=buyer.purchase), record)
 
     def cancel_purchase(self) -> bool:

@@ -1,21 +1,25 @@
-"""The loop behind `watch`: repeats the recovery pass, and hands the job to each new slice. It never runs Pulumi."""
+"""The loop behind `watch`: repeats the recovery pass, and hands the job to each new slice.
+
+Of Pulumi it needs only `stack export`, so it takes no lock and changes no state.
+"""
 
 import time
 from dataclasses import replace
 
 from tpustack.capacity.backend import Phase
-from tpustack.capacity.purchase import Purchase, unusable
+from tpustack.capacity.purchase import unusable
 from tpustack.capacity.spec import order_of
+from tpustack.capacity.sweep import sweep
 from tpustack.control.agents import prepare_slice, wait_for_ssh
 from tpustack.control.submit import is_relaunch
 from tpustack.control.watching import Recovery, Situation, WatchRecord
 from tpustack.core.errors import CancelledError, ConfigError, NewerFormatError, SliceLostError, TpustackError
 from tpustack.core.policy import Action
 from tpustack.core.protocol import AWAIT_JOB, SET_DESIRED, STAGE, AwaitJob, SetDesired, Stage
-from tpustack.core.records import Intent, Job
+from tpustack.core.records import Intent, Job, Status
 from tpustack.environment.job import secret_values
 from tpustack.gcp.errors import ApiError, Kind
-from tpustack.project.deployment import secrets_of
+from tpustack.project.deployment import outputs_of, secrets_of
 from tpustack.project.session import NotUpError, Session
 from tpustack.project.workspace import PulumiError
 
@@ -36,23 +40,31 @@ class Watcher:
         self._job: Job | None = None
         self._has_bought = False  # a slice that has not been given the job yet
         self._is_recovering = False
-        self._recovery = self._read_state()
+        self._use_state()
 
-    def _read_state(self) -> Recovery:
+    def _use_state(self) -> None:
         session, handle = self._session, self._session.handle
         if not handle.records:
             raise _GiveUpError("`watch` recovers from the bucket. Add `tpustack:bucket: {}` and run `pulumi up`.")
         spec = session.slice_spec()
         order = order_of(spec, handle.cloud, session.deployment.zones)
-        return Recovery(handle.backend, handle.records, order, spec.policy.limits)
+        self._recovery = Recovery(handle.backend, handle.records, order, spec.policy.limits, session.deployment.pod)
+        self._declared = session.deployment
+
+    def _read_state(self) -> bool:
+        """Read Pulumi's state again. Returns whether it declares another slice, bucket or zone than it did."""
+        self._session.export()
+        before, now = self._declared, self._session.deployment
+        if (now.slice_inputs, now.zones, now.bucket) == (before.slice_inputs, before.zones, before.bucket):
+            return False
+        self._use_state()
+        return True
 
     def run(self) -> int:
         """Return the exit code."""
         while True:
             try:
                 code = self._pass()
-            except NotUpError:
-                code = self._without_a_slice_in_state()
             except TpustackError as error:
                 self._tolerate(error)
                 code = None
@@ -70,6 +82,8 @@ class Watcher:
         if self._session.has_stack:
             self._say("Pulumi is replacing or destroying the slice.")
             return 0 if self._once else None
+        if self._has_bought:  # by a call so slow that the destroy did not wait for it
+            sweep(self._session.handle.backend, self._recovery.order.known_zones)
         self._say("The stack was destroyed.")
         return 0
 
@@ -101,12 +115,27 @@ class Watcher:
         if not self._job:
             self._begin()
         was_recovering, self._is_recovering = self._is_recovering, False
-        situation = self._recovery.look()
-        if situation.decision.action is not Action.WAIT or situation.desired.buying_suspended or was_recovering:
-            situation = self._look_on_fresh_state(situation)
+        try:
+            situation = self._recovery.look()
+            if was_recovering or not self._is_under_way(situation):
+                situation = self._look_on_fresh_state(situation)
+            return self._act(situation)
+        except NotUpError:
+            return self._without_a_slice_in_state()
+
+    def _is_under_way(self, situation: Situation) -> bool:
+        attempt = situation.attempt
+        if situation.decision.action is not Action.WAIT or situation.desired.buying_suspended:
+            return False
+        return attempt is not None and not attempt.ending and not self._has_gone_quiet(situation)
+
+    def _act(self, situation: Situation) -> int | None:
         job, decision = situation.desired.job, situation.decision
-        if job and not self._may_follow(job):
-            return 1
+        if job and self._job and not self._is_same_work(self._job, job):
+            return self._give_way(self._job, job)
+        if job and job != self._job:
+            self._secrets(job)
+            self._job, self._has_bought = job, False  # whoever launched it has taken the slice over
         if decision.action in (Action.FINISH, Action.GIVE_UP):
             return self._finish(situation)
         assert job
@@ -114,7 +143,7 @@ class Watcher:
             return self._recover(job, situation)
         self._say(decision.reason)
         if situation.attempt and not situation.attempt.ending:
-            self._has_bought = self._recovery.has_filed = False
+            self._has_bought = False
             self._recovery.save(WatchRecord(job.id), self._recovery.record(job.id))
         return 0 if self._once else None
 
@@ -129,35 +158,42 @@ class Watcher:
 
     def _look_on_fresh_state(self, situation: Situation) -> Situation:
         """Read the state again before acting: the stack may have been destroyed, or given another bucket or zone."""
-        before = self._session.deployment
         try:
-            self._session.export()
+            has_changed = self._read_state()
         except (PulumiError, NotUpError):
-            if situation.decision.action is Action.FINISH:  # which buys nothing, whatever the state says
+            has_succeeded = situation.attempt is not None and situation.attempt.status is Status.SUCCEEDED
+            is_called_off = situation.desired.intent is not Intent.RUN and not self._has_bought
+            if has_succeeded or is_called_off:  # nothing is bought or deleted, whatever the state says
                 return situation
             raise
-        now = self._session.deployment
-        if situation.desired.intent is Intent.GO and not now.slice_inputs:
-            return situation
-        if (now.slice_inputs, now.zones, now.bucket) == (before.slice_inputs, before.zones, before.bucket):
-            return situation
-        self._recovery = self._read_state()
-        return self._recovery.look()
+        if has_changed:
+            situation = self._recovery.look()
+        if not situation.has_record:
+            raise _GiveUpError("The bucket no longer says what should run. Run `pulumi up`, then `tpustack watch`.")
+        return situation
 
-    def _may_follow(self, job: Job) -> bool:
-        """Follow a relaunch of the job that we watch. Another job's success would not be this one's."""
-        earlier = self._job
-        if earlier and earlier.id != job.id:
-            if not (is_relaunch(earlier, job.name, job.submitter) or earlier.digest == job.digest):
-                self._say(f"Job {earlier.name} was replaced by job {job.name}, which {job.submitter} launched.")
-                return False
-            self._secrets(job)
-        self._job = job
-        return True
+    @staticmethod
+    def _is_same_work(earlier: Job, job: Job) -> bool:
+        return earlier.digest == job.digest or is_relaunch(earlier, job.name, job.submitter)
+
+    def _give_way(self, earlier: Job, job: Job) -> int:
+        """End the watch of a job that another has followed. The other's success would not be this one's."""
+        records = self._session.handle.records
+        assert records
+        last = records.latest_attempt(earlier.id)
+        if last and last.status is Status.SUCCEEDED:
+            self._say(f"{last.describe()} Job {job.name}, which {job.submitter} launched since, is not watched.")
+            return 0
+        self._say(f"Job {earlier.name} was replaced by job {job.name}, which {job.submitter} launched.")
+        return 1
 
     def _finish(self, situation: Situation) -> int | None:
-        job = self._job
-        if job and situation.desired.intent is not Intent.RUN and self._bought_for_nothing(job, situation):
+        job, desired = self._job, situation.desired
+        has_no_job = situation.decision.action is Action.FINISH and desired.intent is Intent.RUN and not desired.job
+        if has_no_job and outputs_of(self._session.resources, "Job"):
+            self._say("Pulumi is replacing or removing the job.")
+            return 0 if self._once else None
+        if job and desired.intent is not Intent.RUN and self._bought_for_nothing(job, situation):
             self._is_recovering = True
             self._say("The job is no longer wanted, so the slice that was requested for it is given back.")
             if not self._recovery.cancel_purchase():
@@ -195,14 +231,16 @@ class Watcher:
         self._is_recovering = True
         self._say(situation.decision.reason)
         if situation.slice.phase is Phase.READY:
-            self._hand_over(job, situation)
-            self._recovery.save(replace(record, purchase=Purchase()), record)
+            if not self._hand_over(job, situation):
+                return None
+            self._has_bought = False
+            self._recovery.save(WatchRecord(job.id), record)
             return 0 if self._once else None
-        try:
-            self._recovery.buy(job.id)
-        finally:
-            self._has_bought = self._has_bought or self._recovery.has_filed
+        self._recovery.buy(job.id, self._note_purchase)
         return None
+
+    def _note_purchase(self) -> None:
+        self._has_bought = True
 
     def _secrets(self, job: Job) -> dict[str, str]:
         """Return the job's secrets. Its spec is in the bucket, so only the names that Pulumi's state lists count."""
@@ -216,25 +254,30 @@ class Watcher:
             )
         return secret_values(names, declared.values)
 
-    def _hand_over(self, job: Job, situation: Situation) -> None:
-        """Give the slice its agents and the job's secrets. Worker 0 takes the rest from the bucket."""
+    def _hand_over(self, job: Job, situation: Situation) -> bool:
+        """Give the slice its agents and the job's secrets. Worker 0 takes the rest from the bucket.
+
+        Returns False if the stack was changed meanwhile, and the job was not handed over.
+        """
         session, attempt = self._session, situation.attempt
         secrets, handle = self._secrets(job), session.handle
         is_new = not attempt or attempt.nodes != situation.slice.node_ids
         with handle.open_pod(session.adopt(situation.slice, log_in=True)) as pod:
             if is_new:
                 wait_for_ssh(pod)
+                if self._read_state():  # or the agents would get the settings that an update has just replaced
+                    return False
             pod.reconnect_timeout = pod.timing.ssh
             prepare_slice(handle, pod, session.slice_spec().policy.limits, declare=False)
             desired = self._recovery.look().desired  # all that took a while, and a stop may have come since
-            if desired.intent is not Intent.RUN or desired.job != job:
-                return
+            if desired.intent is not Intent.RUN or desired.buying_suspended or desired.job != job:
+                return False
             pod.ask(SET_DESIRED, SetDesired(desired))
             pod.ask(STAGE, Stage(job, None, secrets))
             after = attempt.sequence if attempt and attempt.ending else 0
             state = pod.ask(AWAIT_JOB, AwaitJob(job.id, after))
-        self._has_bought = self._recovery.has_filed = False
         for notice in state.notices:
             self._say(notice.text)
         if state.attempt:
             self._say(state.attempt.describe())
+        return True

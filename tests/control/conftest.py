@@ -1,0 +1,18 @@
+import pytest
+
+from support.deployed import TIMING, Deployed
+from tpustack.environment import steps
+
+
+@pytest.fixture
+def deployed(project, cloud, tmp_path, monkeypatch):
+    """A stack of one worker that is not up yet, for real commands. Its job runs until the file `finish` exists."""
+    # Grants and installs take most of the time, and have no part in recovery. The steps run, but are empty.
+    monkeypatch.setattr(steps, "script", lambda name: "")
+    project.configure(tpu={"accelerator": "v4-8"}, manage=dict.fromkeys(("apis", "service_account", "firewall"), False))
+    project.workload(run=f"until [ -e {tmp_path}/finish ]; do sleep 0.1; done")
+    made = Deployed(project, cloud, tmp_path / "engine")
+    made.finish_job = (tmp_path / "finish").touch
+    made.faults(step_seconds=0, write_interval=0.05, timing=TIMING)
+    yield made
+    made.end_processes()

@@ -1,0 +1,131 @@
+"""The quick driver with a state that commands can export, and a stand-in `pulumi` that prints it."""
+
+import json
+import os
+import shutil
+import sys
+import threading
+
+from support.driver import Driver
+from support.project import BIN, Project
+from support.waiting import until
+from tpustack.core.files import write_private
+from tpustack.core.records import Status
+from tpustack.project.binary import VERSION
+
+# While the file `broken` exists, the backend is down. While `paused` does, an export that has been read is held back.
+_PULUMI = """#!/bin/sh
+cd {folder}
+[ "$1" = version ] && exec echo v{version}
+[ "$1 $2" = "stack export" ] || {{ echo "error: only an export is expected, not $*" >&2; exit 1; }}
+[ -e broken ] && {{ echo "error: the backend is down" >&2; exit 1; }}
+state=$(cat state.json)
+[ -e paused ] && touch waiting
+while [ -e paused ]; do sleep 0.05; done
+printf %s "$state"
+"""
+# The real command, with the empty set-up steps that the `deployed` fixture has.
+_RUN = "from tpustack import cli; from tpustack.environment import steps; steps.script = lambda name: ''; cli.main()"
+TIMING = {"poll": 0.1, "heartbeat": 0.5, "settle": 0, "api_retry": 1, "provisional": 3, "lease": 5}
+
+
+class Deployed(Driver):
+    """As the engine does, it saves its state after each step."""
+
+    def __init__(self, project, cloud, folder):
+        super().__init__(project, cloud)
+        self.folder = folder
+        self._checkouts = [project]
+        self._saving = threading.Lock()
+        folder.mkdir()
+        (folder / "pulumi").write_text(_PULUMI.format(folder=folder, version=VERSION))
+        (folder / "pulumi").chmod(0o755)
+        self.save()
+
+    def resources(self):
+        return [{"type": e.kind, "inputs": e.inputs, "outputs": e.outputs} for e in list(self.state.values())]
+
+    def save(self):
+        with self._saving:
+            write_private(self.folder / "state.json", json.dumps({"deployment": {"resources": self.resources()}}))
+
+    def new_resource(self, args):
+        before = self.state.get((args.typ, args.name))
+        try:
+            return super().new_resource(args)
+        finally:
+            if args.typ.startswith("tpustack:") or before is None:
+                self.save()
+
+    def _delete(self, key):
+        super()._delete(key)
+        self.save()
+
+    def refresh(self):
+        super().refresh()
+        self.save()
+
+    def command(self, *arguments, checkout=None, **variables):
+        """Start a real `tpustack` process."""
+        return (checkout or self.project).start(*self.command_line(*arguments), env=self.variables | variables)
+
+    @staticmethod
+    def command_line(*arguments):
+        program = [sys.executable, "-c", _RUN] if arguments[0] == "run" else [BIN / "tpustack"]
+        return [*program, *arguments]
+
+    @property
+    def variables(self):
+        return {"PATH": f"{self.folder}:{BIN}:{os.environ['PATH']}", "PULUMI_STACK": "dev"}
+
+    def tpustack(self, *arguments, code=0, **options):
+        return self.command(*arguments, **options).finish(code)
+
+    def watch(self, **options):
+        """Start `tpustack watch`, and return once it has seen the job running."""
+        watch = self.command("watch", **options)
+        await_output(watch, "is running")
+        return watch
+
+    def second_checkout(self):
+        second = Project(self.folder / "second" / "project")
+        shutil.copy(self.project.root / "stacks/Pulumi.dev.yaml", second.root / "stacks")
+        shutil.copytree(self.project.code, second.code, dirs_exist_ok=True)
+        self._checkouts.append(second)
+        return second
+
+    def end_processes(self):
+        for checkout in self._checkouts:
+            checkout.end_processes()
+
+    def desired(self):
+        return self.records().read_desired().record
+
+    def attempt(self):
+        """The latest attempt of the job whose turn it is, as the bucket has it."""
+        job = self.desired().job
+        return job and self.records().latest_attempt(job.id)
+
+    def await_attempt(self, number, status=Status.RUNNING):
+        def reached():
+            attempt = self.attempt()
+            return attempt if attempt and (attempt.number, attempt.status) == (number, status) else None
+
+        return until(reached, f"attempt {number} to be {status.value}", limit=40)
+
+    def purchases(self):
+        """The calls that have asked for a slice."""
+        calls = self.cloud.control("journal")
+        return [call for call in calls if call["call"].startswith("POST") and call["call"].endswith("/queuedResources")]
+
+    def owners_file(self, name):
+        """The path of one of the owner's records, which workers can overwrite."""
+        records = self.records()
+        return self.cloud.folder / "buckets" / records.bucket.name / records.layout.of_owner(name)
+
+
+def await_output(command, words, times=1):
+    try:
+        until(lambda: command.poll() is not None or command.output.count(words) >= times, limit=40)
+    finally:
+        assert command.output.count(words) >= times, command.output
