@@ -14,11 +14,16 @@ from tpustack.store.lease import Lease
 _BUCKET_WAIT = 20  # a bucket that is down must not keep a TPU billing
 
 
-def declare_slice(handle: StackHandle, order: Order, limits: Limits, is_new: bool) -> None:
-    """Record which slice `pulumi up` wants, and let buying go on. `is_new` says that it is not the one in state."""
+def declare_slice(handle: StackHandle, order: Order, limits: Limits, declared: str | None, is_new: bool) -> None:
+    """Record which slice `pulumi up` wants, and let buying go on.
+
+    `declared` is the digest of the job that it is for. `is_new` says that the slice is not the one in state.
+    """
 
     def declare(desired: Desired) -> Desired:
         desired = replace(desired, limits=limits, hardware=order.hardware, buying_suspended=False)
+        if is_new:  # it may release itself before the job is submitted, and must not be bought again for that job
+            desired = replace(desired, declared=declared)
         # A `watch` that found the stack on hold would cancel the request that `up` is about to wait for.
         if desired.intent is Intent.GO or (desired.intent is Intent.HOLD and is_new):
             return replace(desired, intent=Intent.RUN, jobs=[])

@@ -211,7 +211,7 @@ class Slice(Lifecycle):
             current.pod, current.startup_script = {}, _script_digest(new)
             if new.tpu.create != "existing":
                 access.check_network(backend, new)
-        slices.declare_slice(handle, buyer.order, new.policy.limits, is_new)
+        slices.declare_slice(handle, buyer.order, new.policy.limits, new.policy.digest, is_new)
         status = slices.buy(handle, buyer)
         current.zone, current.runtime = status.zone, status.runtime or current.runtime
         marks = current.marks
