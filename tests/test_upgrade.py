@@ -181,7 +181,7 @@ def test_commands_work_before_the_first_up_and_the_old_timer_leaves_the_slice_al
     assert [(home / "set-ups").read_text() for home in installed.homes()] == ["ran\n"] * 2
 
     # Each of the old timers reads the policy once a pass.
-    timers = [p for p in processes_under(installed.folder) if p.cmdline()[-1:] == ["timer"]]
+    timers = [p for p in processes_under(installed.folder) if (p.info["cmdline"] or [])[-1:] == ["timer"]]
     assert timers
     installed.control("journal", clear=True)
 

@@ -92,6 +92,7 @@ def test_destroy_waits_out_what_cannot_be_deleted_yet(driver, state):
 def test_destroy_from_each_other_state(driver, project, state):
     if state in ("WAITING_FOR_RESOURCES", "FAILED"):
         project.configure(tpu={"queue_limit": "1s" if state == "FAILED" else "1h"})
+        driver.faults(write_interval=0)  # or handing the lease back takes the request's whole second
         interrupt_in(driver, "WAITING_FOR_RESOURCES")
         driver.faults(hold=[], busy=["us-central2-b"])
     else:

@@ -124,4 +124,4 @@ def test_the_manual_lists_every_role():
 def test_a_denial_overrides_a_rule_only_when_it_covers_it_and_comes_first(denial, admitted):
     allow = {"allowed": [{"IPProtocol": "tcp", "ports": ["20-30"]}], "sourceRanges": ["10.0.0.0/8"]}
     deny = {"denied": [{"IPProtocol": "all"}], "sourceRanges": ["0.0.0.0/0"], "priority": 10} | denial
-    assert ssh_sources([allow, deny], ["ours"]) == ["10.0.0.0/8"] * admitted
+    assert ssh_sources([allow, deny], ["ours"]) == (["10.0.0.0/8"] if admitted else [])

@@ -26,7 +26,7 @@ def is_alive(pid):
 
 def processes_under(folder):
     """Other live processes whose working folder is in `folder`."""
-    found = psutil.process_iter(["cwd"])
+    found = psutil.process_iter(["cwd", "cmdline"])
     return [p for p in found if p.pid != os.getpid() and f"{p.info['cwd']}/".startswith(f"{folder}/")]
 
 

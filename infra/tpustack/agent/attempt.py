@@ -20,7 +20,18 @@ from tpustack.core.channel import ConnectionLostError, UnreachableError
 from tpustack.core.durations import format_duration
 from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.progress import Progress
-from tpustack.core.protocol import AskUploads, CodeName, Empty, HaltRun, Notice, PrepareRun, SetupState, SliceConfig
+from tpustack.core.protocol import (
+    AskUploads,
+    CodeName,
+    Empty,
+    Environment,
+    HaltRun,
+    Notice,
+    PrepareRun,
+    RunStep,
+    SetupState,
+    SliceConfig,
+)
 from tpustack.core.records import Attempt, Ending, Status, Teardown
 from tpustack.core.workers import WorkersError, name_workers
 from tpustack.store.records import Records
@@ -143,6 +154,9 @@ class AttemptRunner(Progress):
         self._is_published = True
         leftovers = [worker for worker, state in states.items() if state.has_leftovers]
         self._everywhere("stopping the old job", protocol.HALT_RUN, _CLEAR_THE_WAY, leftovers)
+        if self._config.startup:  # after a reboot, it may still be mounting the job's disks
+            wait = RunStep(self._config.startup, Environment(), self._config.timing.step)
+            self._everywhere("the startup script", protocol.RUN_STEP, wait)
         self._everywhere("sending code", protocol.SYNC_CODE, CodeName(spec.code))
         setup = Setup(self._config, peers, self._records, spec, secrets, self)
         lock = setup.ensure({worker: state.done for worker, state in states.items()}, staged.lock)
@@ -165,9 +179,10 @@ class AttemptRunner(Progress):
         self._peers.each(activity, operation, request, self, workers).require(activity)
 
     def _await_workers(self) -> dict[int, SetupState]:
-        """Return what each worker holds. After a reboot, some may take a while to answer."""
+        """Return what each worker holds. One that went away under the job may be in repair for hours."""
         timing = self._config.timing
-        for _ in self.polls(timing.poll / 5, timing.ssh):
+        may_be_in_repair = self.attempt.sequence > 1 and self.attempt.counts.failed_starts == 0
+        for _ in self.polls(timing.poll / 5, timing.provisioning if may_be_in_repair else timing.ssh):
             outcomes = self._peers.each("", protocol.INSPECT, Empty(), self)
             if not outcomes.errors:
                 return outcomes.results
@@ -238,6 +253,8 @@ class AttemptRunner(Progress):
             behind = {worker: uploads for worker, uploads in outcomes.results.items() if uploads.count}
             if not behind:
                 return ""
+            if self._interruption:  # somebody is waiting, who may have come after the job had ended
+                deadline = min(deadline, time.monotonic() + _UPLOAD_WAIT[Status.STOPPED])
             stalled = all(uploads.stalled_seconds > timing.upload for uploads in behind.values())
             if stalled or self._superseded.is_set() or time.monotonic() > deadline:
                 return self._describe_unsaved(behind)

@@ -36,6 +36,7 @@ from tpustack.core.protocol import (
 )
 from tpustack.core.records import Attempt, Desired, Ending, Intent, Job, Status, Teardown
 from tpustack.core.threads import spawn
+from tpustack.gcp.storage import ABSENT
 from tpustack.store.format1 import disarm_old_timers
 
 STOP_GRACE = 10
@@ -67,7 +68,9 @@ class Idle:
 
 
 class Coordinator:
-    def __init__(self, config: SliceConfig, peers: Peers, code: CodeStore, old_attempt: Attempt | None) -> None:
+    def __init__(
+        self, config: SliceConfig, peers: Peers, code: CodeStore, old_attempt: Attempt | None, installed: float
+    ) -> None:
         self.publisher = Publisher(config.timing.poll)
         self._config = config
         self._code = code
@@ -80,7 +83,7 @@ class Coordinator:
         from_format_1 = bool(attempt and old_attempt and attempt.id == old_attempt.id)
         self._runner = AttemptRunner(self._services, attempt, from_format_1) if attempt else None
         self._earlier: dict[str, AttemptRunner] = {}  # by job, for clients that still follow one
-        self._wanted_at = 0.0
+        self._wanted_at = installed  # whoever installed this agent may be about to submit a job
         self._stagings = 0
         self._refusal = ""  # why no job is taken any more
         self._timers_disarmed = False
@@ -171,7 +174,11 @@ class Coordinator:
         if attempt and attempt.job.id == job.id:
             return attempt
         staged = self._staging.get(job.id)
-        return staged.previous if staged else None
+        previous = staged.previous if staged else None
+        if previous and previous.nodes == self._config.node_ids:
+            # We would remember an attempt on these nodes, unless our disk was wiped. That is as good as a lost slice.
+            return replace(previous, nodes=[])
+        return previous
 
     def _decide(self, desired: Desired) -> Decision:
         attempt = self._latest_attempt(desired.job) if desired.job else None
@@ -181,7 +188,8 @@ class Coordinator:
 
     def _begin_attempt(self) -> AttemptRunner | None:
         desired = self.desired()
-        if self._refusal or not (desired and desired.job and self._staging.get(desired.job.id)):
+        staged = self._staging.get(desired.job.id) if desired and desired.job else None
+        if self._refusal or not (desired and desired.job and staged):
             return None
         job, decision, now = desired.job, self._decide(desired), time.time()
         previous = self._latest_attempt(job)
@@ -189,8 +197,8 @@ class Coordinator:
             return None
         if previous and previous.ending and not previous.started and now < previous.ending.time + self._retry_pause:
             return None
-        if previous and not previous.ending:
-            AttemptRunner(self._services, previous).publish_ending(lost_attempt(previous))
+        if staged.previous and previous is not self._state.attempt and not staged.previous.ending:
+            AttemptRunner(self._services, staged.previous).publish_ending(lost_attempt(staged.previous))
         log.info("%s", decision.reason)
         on_new_slice = previous is not None and previous.nodes != self._config.node_ids
         attempt = Attempt(
@@ -236,6 +244,8 @@ class Coordinator:
             with self._changed:
                 if stored and self._state.desired is before:  # otherwise a client has told us something newer
                     self._accept(stored, STOP_GRACE)
+            if before and not stored:  # a lifecycle rule took it, and the next writer would start with no limits
+                self._records.write_desired(before, ABSENT)
             if stored and not self._timers_disarmed:
                 disarm_old_timers(self._records)
                 self._timers_disarmed = True

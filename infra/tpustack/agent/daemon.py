@@ -48,9 +48,11 @@ class Agent:
         store = CodeStore(config.slice, records) if config.index == 0 else None
         self._code = CodeFolder(config, self._peers, records, store)
         self._coordinator = None
-        self._add_worker_operations(Steps(config, self._code), Files(self._runs, records))
+        self._steps = Steps(config, self._code)
+        self._add_worker_operations(self._steps, Files(self._runs, records))
         if store:
-            self._coordinator = Coordinator(config.slice, self._peers, store, self._runs.old_attempt())
+            installed = os.path.getmtime(CONFIG)
+            self._coordinator = Coordinator(config.slice, self._peers, store, self._runs.old_attempt(), installed)
             self._add_coordinator_operations(self._coordinator, store)
 
     def _add_worker_operations(self, steps: Steps, files: Files) -> None:
@@ -100,7 +102,10 @@ class Agent:
 
     def _check_launch(self, request: CodeName, call: Call) -> Empty:
         self._code.check(request.digest)
-        chips.refuse_strangers(self._config.slice.may_change_system, self._runs.our_processes)
+        if (
+            not self._steps.is_busy()
+        ):  # our own device check may hold the chips. They are looked at again before a start
+            chips.refuse_strangers(self._config.slice.may_change_system, self._runs.our_processes)
         return Empty()
 
     def _free_chips(self, request: Empty, call: Call) -> Empty:
@@ -114,7 +119,7 @@ class Agent:
         listeners.listen_locally(self._server.serve)
         if self._coordinator:
             self._coordinator.start()
-            SelfRelease(config.slice, self._coordinator, self._peers).start()
+            SelfRelease(config.slice, self._coordinator, self._peers, self._steps.is_busy).start()
         if config.index == 1 and config.slice.cloud:
             spawn(lambda: stand_in_for_worker_0(config.slice, self._peers, self._runs))
 

@@ -154,7 +154,9 @@ class Runs:
     def _make_room(self, replacing: str) -> None:
         """Delete the oldest attempts, but none that still has files to upload."""
         shutil.rmtree(replacing, ignore_errors=True)
-        self._shippers = {folder: each for folder, each in self._shippers.items() if not each.done.is_set()}
+        self._shippers = {
+            folder: each for folder, each in self._shippers.items() if not each.done.is_set() or each.unsaved()
+        }
         for folder in self._folders()[: 1 - ATTEMPTS_KEPT]:
             if folder not in self._shippers:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -53,6 +53,9 @@ class Steps:
         self._code = code
         self._lock = threading.Lock()
 
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     def run(self, request: RunStep, call: Call) -> Text:
         """Run a step unless it is done. Returns what it wrote to $RESULT."""
         while not self._lock.acquire(timeout=0.2):  # a step that was abandoned may still be ending

@@ -26,6 +26,7 @@ from tpustack.core.protocol import (
 )
 from tpustack.core.records import Desired, Limits
 from tpustack.core.workers import Outcomes, WorkersError
+from tpustack.environment.scripts import startup_step
 from tpustack.hooks.connection import KeyRefusedError
 from tpustack.hooks.pod import Pod
 from tpustack.hooks.worker import NoAgentError
@@ -52,6 +53,7 @@ def slice_config(handle: StackHandle, info: PodInfo) -> SliceConfig:
         spare_bytes=cloud.workers.spare_bytes,
         timing=cloud.timing,
         cloud=access,
+        startup=startup_step() if info.has_startup_script else None,
     )
 
 
@@ -142,8 +144,6 @@ def prepare_slice(handle: StackHandle, pod: Pod, limits: Limits, declare: bool) 
 
     With `declare`, `limits` become those of the desired record.
     """
-    from tpustack.environment.steps import startup_step
-
     overview = ensure_agents(handle, pod)
     if declare:
         change_and_tell(handle, pod, lambda desired: replace(desired, limits=limits), read_desired(handle, overview))

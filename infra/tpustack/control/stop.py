@@ -64,7 +64,9 @@ def withdraw_jobs(handle: StackHandle, pod: Pod | None, grace: float) -> None:
             overview = greetings.results[0].overview if greetings.results else None
             if any(map(needs_agent, greetings.errors.values())):  # a job of format 1 may be running
                 overview = ensure_agents(handle, pod)
-            stop_on_workers(pod, grace, desired)
+            last = stop_on_workers(pod, grace, desired)
+            if last and last.ending and last.ending.unsaved:
+                handle.progress.warn(last.describe())
             if overview and not handle.records:
                 change_and_tell(handle, pod, without_jobs, read_desired(handle, overview))
     except TpustackError as error:

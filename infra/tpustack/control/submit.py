@@ -164,7 +164,7 @@ def _commit(
     handle: StackHandle, pod: Pod, submission: Submission, job: Job, known: Versioned[Desired], overview: Overview
 ) -> None:
     # What worker 0 showed at the start of the command counts too: a job that came since was never agreed to be ended.
-    expected = [[each.id for each in seen.jobs] for seen in (known.record, overview.desired) if seen]
+    expected = [[each.id for each in record.jobs] for record in (known.record, overview.desired) if record]
 
     def make_it_run(desired: Desired) -> Desired:
         _refuse_during_teardown(desired)
@@ -197,6 +197,27 @@ def _close_lost_attempt(records: Records, replaced: Desired | None, overview: Ov
             records.save_ending(lost_attempt(attempt))
 
 
+class OutputInUseError(TpustackError):
+    """Another stack's TPU may be writing to the job's output folder."""
+
+
+def _output_url(handle: StackHandle, job_name: str) -> str:
+    assert handle.records
+    return f"{handle.cloud.bucket_url(handle.records.bucket.name)}/{handle.records.layout.output(job_name)}"
+
+
+def refuse_output_in_use(handle: StackHandle, job_name: str, claim: OutputClaim | None) -> None:
+    if not claim or claim.owner == handle.owner:
+        return
+    held = handle.backend.list_all(claim.zone)
+    theirs = [each.name for each in held if each.labels.get(OWNER_LABEL) == claim.owner and each.bills]
+    if theirs:
+        raise OutputInUseError(
+            f"{_output_url(handle, job_name)} is in use by another stack, whose TPU {theirs[0]} still exists. "
+            "Set job.name to use another folder."
+        )
+
+
 class _Output:
     """The job's folder in the bucket, which a stack of the same name elsewhere may also want."""
 
@@ -205,20 +226,13 @@ class _Output:
         self._handle = handle
         self._name = job.name
         self._settings = digest_of(job.run, job.variables, job.unset)
-        self._url = f"{handle.cloud.bucket_url(records.bucket.name)}/{records.layout.output(job.name)}"
+        self._url = _output_url(handle, job.name)
         self._claim = Task(lambda: records.claim(job.name))
         self._has_output = Task(lambda: records.has_output(job.name))
 
     def refuse_if_in_use(self) -> None:
         claim, resumed, progress = self._claim.result(), self._has_output.result(), self._handle.progress
-        if claim and claim.owner != self._handle.owner:
-            held = self._handle.backend.list_all(claim.zone)
-            theirs = [each.name for each in held if each.labels.get(OWNER_LABEL) == claim.owner and each.bills]
-            if theirs:
-                raise TpustackError(
-                    f"{self._url} is in use by another stack, whose TPU {theirs[0]} still exists. "
-                    "Set job.name to use another folder."
-                )
+        refuse_output_in_use(self._handle, self._name, claim)
         progress.note(f"Output ({'resumed' if resumed else 'fresh'}): {self._url}")
         if resumed and claim and claim.settings != self._settings:
             progress.warn(

@@ -89,6 +89,7 @@ class SliceConfig:
     spare_bytes: int
     timing: Timing
     cloud: Optional[CloudAccess]  # None with no bucket
+    startup: Optional[Step] = None  # waits for tpu.startup_script, which runs at every boot
 
     @property
     def digest(self) -> str:

@@ -1,28 +1,17 @@
 """The steps of set-up, each a script with its arguments and files."""
 
 import re
-from functools import cache
-from pathlib import Path
 
 from tpustack.core.digests import digest_of
 from tpustack.core.spec import Step
 from tpustack.environment.frameworks import framework
 from tpustack.environment.job import JobSpec
+from tpustack.environment.scripts import script
 from tpustack.gcp.context import WorkerTraits
 
 UV = "uv==0.13.15"
 TPU_LIBRARIES = ["libtpu", "libtpu-nightly"]
 _GOOGLE_REGISTRY = re.compile(r"[\w.-]+\.pkg\.dev|([\w-]+\.)?gcr\.io")
-
-
-@cache
-def script(name: str) -> str:
-    folder = Path(__file__).with_name("scripts")
-    return (folder / "prelude.sh").read_text() + (folder / f"{name}.sh").read_text()
-
-
-def startup_step() -> Step:
-    return Step("startup", script("startup"))
 
 
 def base_steps(job: JobSpec, traits: WorkerTraits) -> list[Step]:
@@ -62,11 +51,11 @@ def resolve_step(job: JobSpec, has_chips: bool) -> Step:
     return Step("resolve", script("resolve"), [job.packages.project or "", *options], files)
 
 
-def pull_step(image: str, repository: str | None, patient_tries: int) -> Step:
+def pull_step(image: str, repository: str | None, own_image_tries: int) -> Step:
     host = image.partition("/")[0]
     ours = bool(repository and image.startswith(f"{repository}/"))
     login = host if ours or _GOOGLE_REGISTRY.fullmatch(host) else ""
-    return Step("pull", script("pull"), [image, str(patient_tries if ours else 3), login])
+    return Step("pull", script("pull"), [image, str(own_image_tries if ours else 3), login])
 
 
 def install_step(job: JobSpec, traits: WorkerTraits) -> Step:

@@ -138,7 +138,8 @@ def _capacity(flags: _Flags, zone: str, result: Translation) -> dict[str, Any]:
         if owner := flags.last(f"reservation-host-{host}"):
             reservation = f"{host}s/{owner}/locations/{zone}/reservations/-"
     capacity = {"standard": None, "reservation-bound": "reserved"}.get(model, model)
-    result.dropped += ["--provisioning-model=reservation-bound"] * (model == "reservation-bound")
+    if model == "reservation-bound":
+        result.dropped.append("--provisioning-model=reservation-bound")
     if flags.last("reserved") or reservation:
         capacity = "reserved"
     for flag in ("spot", "preemptible", "best-effort"):
@@ -176,7 +177,8 @@ def _extras(flags: _Flags, result: Translation) -> dict[str, Any]:
 
 def _network(flags: _Flags, result: Translation) -> dict[str, Any]:
     first, *others = map(_pairs, flags.all("network-config") or [""])
-    result.dropped += ["--network-config after the first"] * bool(others)
+    if others:
+        result.dropped.append("--network-config after the first")
     private = flags.last("internal-ips") or first.get("external-ips", "").lower() == "false"
     if private:
         result.notes.append(

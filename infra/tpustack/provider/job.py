@@ -102,8 +102,9 @@ class Job(OnWorkers):
         submission = submit.Submission(new.job, tree, secrets, "up", new.stall_limit, new.repository, new.image)
 
         def warn(attempt: Attempt) -> None:
-            is_known = new.bucket and attempt.bucket == new.bucket  # the diff has said it
-            if not (is_known or attempt.number == 0):  # with none, it is the job that went with the last slice
+            is_routine = submit.is_relaunch(attempt.job, new.job.name, submit.submitter())
+            diff_has_warned = bool(new.bucket) and attempt.bucket == new.bucket
+            if not is_routine or not (diff_has_warned or attempt.number == 0):
                 self.progress.warn(attempt.stop_warning())
 
         with self.connected(handle, new) as pod:

@@ -1,6 +1,7 @@
 """Slice: the hardware. It is replaced only for a hardware key. A dead one is an update, which buys the next."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel
@@ -19,7 +20,7 @@ from tpustack.core.digests import digest_of
 from tpustack.core.durations import format_duration
 from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.pod import PodInfo
-from tpustack.core.records import Intent, Release
+from tpustack.core.records import Intent, Limits, Release
 from tpustack.provider.lifecycle import (
     Change,
     Lifecycle,
@@ -29,6 +30,8 @@ from tpustack.provider.lifecycle import (
     has_unknowns,
     unknown_keys,
 )
+from tpustack.store.desired import change_desired
+from tpustack.store.format1 import disarm_old_timers
 
 
 class SliceInputs(Location, SliceSpec):
@@ -177,6 +180,8 @@ class Slice(Lifecycle):
         handle = self.handle(new, new.tpu.create, new.private_key)
         buyer = slices.new_buyer(handle, order_of(new, handle.cloud, new.known_zones))
         try:
+            if old and old.pod and old.bucket != new.bucket:
+                self._lift_limits(old)
             if not self._stays_released(handle, new, current):
                 self._bring_up(handle, buyer, new, current, upgrading=old is not None and old.format != FORMAT)
             elif not old and (release := self._release(current)):  # otherwise the diff has said it
@@ -185,6 +190,20 @@ class Slice(Lifecycle):
             current.zone = buyer.purchase.zone or current.zone
             raise UnfinishedError(self._last_words(error, new, buyer), current) from None
         return current.model_dump()
+
+    def _lift_limits(self, old: SliceState) -> None:
+        """Take the limits out of the bucket that the stack leaves. The timer that started at boot still reads it."""
+        records = self.records(old)
+        if not records:
+            return
+        try:
+            if records.read_desired().record:
+                change_desired(records, lambda desired: replace(desired, limits=Limits()))
+            disarm_old_timers(records)
+        except CancelledError:
+            raise
+        except TpustackError as error:
+            self.progress.warn(f"The earlier job.ttl may still apply to this slice. {error}")
 
     def _stays_released(self, handle: StackHandle, new: SliceInputs, current: SliceState) -> bool:
         release = self._release(current)

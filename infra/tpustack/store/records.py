@@ -34,7 +34,7 @@ class OutputClaim:
     owner: str
     zone: str
     settings: str  # the digest of the command and the variables
-    attempt: int = 0  # attempts up to this number have been used, even if they have been deleted since
+    attempt: int = 0  # the last number that format 1 used. Later ones are read from the attempts' folders
     format: int = FORMAT
 
 
