@@ -2,21 +2,24 @@
 
 import pytest
 
+from support.agents import HOLD, NOTHING, await_calls, bring_up, trainers, verdict
 from support.waiting import until
-from tpustack import targets
 from tpustack.core.errors import TpustackError
-from tpustack.hooks import archive
-from tpustack.provider.job import Job
+from tpustack.core.records import Status
+from tpustack.store import archive
 
-NOTHING = ([], [])
+SAVES_ON_TERM = "trap 'echo saved; exit' TERM; echo $$ >~/pid; sleep 600 & wait"
+
+
+def stored_log(driver, worker, number=1):
+    return archive.tail(driver.records(), "job", number, worker, 100)
 
 
 def test_teardown_releases_the_slice_until_the_job_changes_or_it_is_replaced(driver, project):
     project.configure(job={"teardown": "on-success", "wait": True})
     driver.up()
     until(lambda: driver.held() == NOTHING)
-    records = driver.records()
-    assert archive.tail(records, records.job(), 1, 100) == "hello\n"
+    assert stored_log(driver, 1) == "hello\n"
     assert driver.up() == {"Slice": "update"}
     driver.refresh()
     assert (driver.up(), driver.outputs("Slice")["status"], driver.held()) == ({}, "released", NOTHING)
@@ -24,8 +27,8 @@ def test_teardown_releases_the_slice_until_the_job_changes_or_it_is_replaced(dri
     driver.up(replace=["Slice"])
     until(lambda: driver.held() == NOTHING)
     project.write("edit", "")
-    assert driver.up()["Slice"] == "replace"
-    assert records.job().attempt == 3
+    assert driver.up()["Slice"] == "update"
+    assert (driver.attempt().number, driver.attempt().status) == (3, Status.SUCCEEDED)
     driver.destroy()
     assert driver.held() == NOTHING
 
@@ -46,15 +49,20 @@ def test_run_warns_of_teardown_and_the_artifacts_then_come_from_the_bucket(stack
     assert stack.pulumi("up").partition("Diagnostics:")[2].count("released itself") == 1
 
 
-def test_on_success_keeps_a_failed_job_and_always_does_not(driver, project):
+def test_on_success_keeps_a_failed_job_and_always_does_not(driver, project, cloud):
+    driver.faults(timing={"provisional": 2, "heartbeat": 0.5})
     project.configure(job={"teardown": "on-success", "wait": True})
     project.workload(run="false")
     with pytest.raises(TpustackError, match="exited with 1"):
         driver.up()
+    await_calls(cloud, "desired.json", 8)
+    assert driver.held() == (["ACTIVE"], ["READY"])
     project.configure(job={"teardown": "always", "wait": False})
     assert "Slice" not in driver.up()
     until(lambda: driver.held() == NOTHING)
     assert driver.records().release().reason == "job.teardown, after the job ended as failed"
+    attempt = driver.attempt()
+    assert attempt.updated - attempt.ending.time >= 2, "the failure might have been the start of a preemption"
 
 
 def test_ttl_holds_for_a_slice_granted_after_the_client_left(driver, project):
@@ -72,14 +80,35 @@ def test_ttl_holds_for_a_slice_granted_after_the_client_left(driver, project):
 
 
 def test_a_ttl_added_later_stops_the_job_gently_and_keeps_its_log(driver, project):
-    project.workload(run="trap 'echo saved; exit' TERM; sleep 600 & wait")
+    project.workload(run=SAVES_ON_TERM)
     driver.up()
     project.configure(job={"ttl": "8s"})
     assert "Slice" not in driver.up()
     until(lambda: driver.held() == NOTHING)
-    records = driver.records()
-    assert records.job().describe() == "Job job (attempt 1) was stopped: job.ttl ran out."
-    assert archive.tail(records, records.job(), 1, 100) == "saved\n"
+    assert driver.attempt().describe() == "Job job (attempt 1) was stopped: job.ttl ran out."
+    assert stored_log(driver, 1) == "saved\n"
+
+
+def test_worker_1_enforces_the_ttl_as_gently_when_worker_0_is_down(driver, project, cloud):
+    driver.faults(timing={"heartbeat": 0.5})
+    project.configure(tpu={"accelerator": "v4-32"}, job={"ttl": "12s"})
+    project.workload(run=SAVES_ON_TERM)
+    driver.up()
+    trainers(cloud)
+    cloud.control("reboot", workers=[0], stay_down=True)
+    until(lambda: driver.held() == NOTHING)
+    assert driver.records().release().reason == "job.ttl ran out"
+    assert [stored_log(driver, worker) for worker in (1, 2, 3)] == ["saved\n"] * 3
+    assert driver.attempt().describe() == "Job job (attempt 1) was stopped: job.ttl ran out."
+
+
+def test_the_ttl_frees_the_slice_while_storage_is_down(driver, project, cloud):
+    driver.faults(timing={"upload": 1, "api_retry": 1})
+    project.configure(job={"ttl": "8s"})
+    project.workload(run=HOLD)
+    driver.up()
+    driver.faults(errors=[{"call": "/storage/", "who": "worker"}])
+    until(lambda: driver.held() == NOTHING)
 
 
 def test_the_permission_to_delete_is_tested_from_a_worker_before_launch(driver, project):
@@ -87,13 +116,13 @@ def test_the_permission_to_delete_is_tested_from_a_worker_before_launch(driver, 
     driver.faults(errors=[{"call": "DELETE .*queuedResources", "who": "worker", "code": 7}], timing={"settle": 1})
     with pytest.raises(TpustackError, match=r"cannot delete the slice.*tpu\.nodes\.delete"):
         driver.up()
-    assert driver.records().job() is None
+    assert driver.attempt() is None
 
 
 def test_teardown_frees_a_slice_whose_set_up_failed(driver, project):
     project.configure(job={"teardown": "always"})
     project.workload(setup="false")
-    driver.faults(timing={"idle_limit": 15})
+    driver.faults(timing={"idle_limit": 6})
     with pytest.raises(TpustackError, match="the step `setup` exited"):
         driver.up()
     until(lambda: driver.held() == NOTHING)
@@ -105,10 +134,9 @@ def test_a_release_after_another_run_also_covers_the_declared_job(driver, projec
     project.workload(run="sleep 600")
     driver.up()
     project.write("edit", "")
-    driver.up()
-    job = driver.state["tpustack:index:Job", "main"]
-    other = job.inputs | {"job": job.inputs["job"] | {"run": "true"}, "launcher": "run"}
-    Job(targets.connect, driver.said, project.root).apply(job.outputs, other)
+    bring_up(driver)
+    project.tpustack("run", "--", "true")
+    assert verdict(driver).launcher == "run"
     until(lambda: driver.held() == NOTHING)
     driver.up()
     assert (driver.outputs("Slice")["status"], driver.held()) == ("released", NOTHING)

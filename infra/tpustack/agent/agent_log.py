@@ -29,6 +29,7 @@ class AgentLog(logging.Handler):
         self._writer = LogWriter(self._folder, _SEGMENT_BYTES, _SEGMENTS_KEPT)
         self._records = open_records(config.slice)
         self._changed = threading.Event()
+        self._shipping = threading.Lock()  # or an older copy could arrive after a newer one
         self._last_error = ""
         formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
         formatter.converter = time.gmtime
@@ -51,11 +52,15 @@ class AgentLog(logging.Handler):
                 time.sleep(self._config.slice.timing.heartbeat)
 
     def ship_now(self, request: Empty, call: Call) -> Empty:
-        if self._changed.is_set():
-            self._ship()
+        self._ship()
         return Empty()
 
     def _ship(self) -> bool:
+        """Copy the log if it has changed. Returns whether the bucket now has it."""
+        with self._shipping:
+            return self._copy() if self._changed.is_set() else True
+
+    def _copy(self) -> bool:
         if not self._records:
             return True
         self._changed.clear()
@@ -68,4 +73,5 @@ class AgentLog(logging.Handler):
             self._last_error = str(error)
             self._changed.set()
             return False
+        self._last_error = ""
         return True

@@ -8,16 +8,18 @@ from __future__ import annotations
 import logging
 import sys
 import time
+from dataclasses import replace
 from typing import Callable, NoReturn
 
 from tpustack.agent import home
+from tpustack.agent.coordinator import STOP_GRACE
 from tpustack.agent.peers import Peers
-from tpustack.agent.release import TTL_REASON, OwnSlice
+from tpustack.agent.release import TTL_REASON, OwnSlice, ask_for_uploads, count_unsaved, save_what_is_left
 from tpustack.agent.runs import Runs
 from tpustack.core.codec import load_record
 from tpustack.core.errors import TpustackError
 from tpustack.core.policy import Action, teardown_reason
-from tpustack.core.protocol import HELLO, Empty, SliceConfig, TimerConfig
+from tpustack.core.protocol import HALT_RUN, HELLO, Empty, HaltRun, SliceConfig, TimerConfig
 from tpustack.core.records import Attempt, Desired, Ending, Release, Status
 from tpustack.gcp.metadata import read_metadata
 
@@ -52,6 +54,7 @@ def run_boot_timer() -> None:
     desired, idle_since, has_agents = Desired(limits=config.limits, declared=config.declared), time.time(), False
     while True:
         desired = _read_desired(own) or desired
+        desired = replace(desired, declared=desired.declared or config.declared)
         found = has_agents or _find_agents(own) if desired.limits.releases_slice else None
         has_agents = bool(found)
         if found is not False:
@@ -89,8 +92,12 @@ def stand_in_for_worker_0(config: SliceConfig, peers: Peers, runs: Runs) -> None
     desired, silent_since = Desired(), time.time()
 
     def stop_the_job() -> None:
-        if runs.current:
-            runs.current.halt(Ending(Status.STOPPED, TTL_REASON), grace=10)
+        ending = Ending(Status.STOPPED, TTL_REASON, time=time.time())
+        peers.each("", HALT_RUN, HaltRun(None, ending, STOP_GRACE))
+        save_what_is_left(peers, timing)
+        attempt = _own_attempt(desired, runs)
+        if attempt and not attempt.ending:
+            own.records.save_ending(replace(attempt, ending=ending, updated=ending.time))
 
     while True:
         time.sleep(timing.heartbeat)
@@ -101,10 +108,12 @@ def stand_in_for_worker_0(config: SliceConfig, peers: Peers, runs: Runs) -> None
             silent_since = time.time()
         if _time_left(own, desired, timing.backstop if told else 0) <= 0:
             _release(own, desired, TTL_REASON, stop_the_job)
-        if time.time() - silent_since > timing.retry_grace:
-            attempt = _own_attempt(desired, runs)
-            if reason := teardown_reason(desired, attempt, Action.WAIT, idle_too_long=True):
-                _release(own, desired, reason, lambda: None)
+        silence = time.time() - silent_since
+        reason = teardown_reason(desired, _own_attempt(desired, runs), Action.WAIT, idle_too_long=True)
+        if not reason or silence <= timing.retry_grace:
+            continue
+        if silence > timing.upload_hold or not count_unsaved(ask_for_uploads(peers, wait=0)):
+            _release(own, desired, reason, lambda: save_what_is_left(peers, timing))
 
 
 def _ask_worker_0(peers: Peers) -> Desired | None:

@@ -20,17 +20,22 @@ from tpustack.core.protocol import UNIT_FILE, WorkerConfig
 
 _START_WAIT = 10
 _STOP_TIMEOUT = 15
+_UNFINISHED = home.path("agent/unfinished")  # there while an install is under way, or after one was cut short
 # KillMode: supervisors outlive a restart of the agent. After: at shutdown, the agent still has a network to upload on.
+# RestartKillSignal: the agent takes SIGTERM for a shutdown and ends the job, and a package upgrade may restart us.
 _UNIT = """[Unit]
 Description=tpustack agent
 Wants=network-online.target
 After=network-online.target docker.service
+StartLimitIntervalSec=0
 
 [Service]
 User={user}
 EnvironmentFile=-/etc/environment
 ExecStart="{python}" -IS "{folder}" serve
 Restart=on-failure
+RestartSec=1
+RestartKillSignal=SIGHUP
 KillMode=process
 OOMPolicy=continue
 TimeoutStopSec=60
@@ -50,8 +55,10 @@ def install(config_file: str) -> None:
     turn = home.lock_file(home.path("install.lock"), wait=True)
     assert turn is not None
     current = home.path("agent/current")
-    if home.read_record(CONFIG, WorkerConfig) == config and os.path.realpath(current) == home.CODE_FOLDER:
+    is_same = home.read_record(CONFIG, WorkerConfig) == config and os.path.realpath(current) == home.CODE_FOLDER
+    if is_same and not os.path.exists(_UNFINISHED):
         return
+    home.write_file(_UNFINISHED, "")
     stamp_format()
     home.write_file(RELAY_KEY, config.relay_key)
     home.write_record(CONFIG, config)
@@ -61,6 +68,7 @@ def install(config_file: str) -> None:
     _stop_agent()
     if not _register(config.slice.may_change_system):
         _start_detached(turn)
+    home.remove(_UNFINISHED)
     _await_agent()
 
 

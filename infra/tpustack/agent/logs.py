@@ -69,9 +69,15 @@ class Log:
                 return offset, file.read(limit)
 
     def tail(self, limit: int) -> str:
-        offset, data = self.read(max(0, self.size() - limit), limit)
-        data += self.read(offset + len(data), limit - len(data))[1]
-        return data.decode(errors="replace")
+        end, parts = self.size(), []
+        offset = max(0, end - limit)
+        while offset < end:  # a read stops at the end of a segment
+            start, data = self.read(offset, end - offset)
+            if not data:
+                break
+            parts.append(data)
+            offset = start + len(data)
+        return b"".join(parts).decode(errors="replace")
 
 
 class LogWriter:
@@ -136,7 +142,10 @@ class LogWriter:
 
 
 def _has_room(folder: str) -> bool:
-    disk = os.statvfs(folder)
+    try:
+        disk = os.statvfs(folder)
+    except FileNotFoundError:  # there was no room to make it
+        return True
     free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
     return free * disk.f_frsize >= ROOM_FOR_A_MARK
 

@@ -22,9 +22,11 @@ from tpustack.core.protocol import (
     CloudAccess,
     Empty,
     SliceConfig,
+    Uploads,
 )
 from tpustack.core.records import Ending, Release, Status
 from tpustack.core.threads import spawn
+from tpustack.core.workers import Outcomes
 from tpustack.gcp.errors import ApiError, Kind
 from tpustack.gcp.tpu import TpuApi
 
@@ -116,10 +118,30 @@ def check_access(config: SliceConfig, request: CheckAccess, progress: Progress) 
     return Empty()
 
 
+def ask_for_uploads(peers: Peers, wait: float) -> Outcomes[Uploads]:
+    return peers.each("", AWAIT_UPLOADS, AskUploads(wait=wait))
+
+
+def count_unsaved(uploads: Outcomes[Uploads]) -> int:
+    return sum(each.count for each in uploads.results.values())
+
+
+def save_what_is_left(peers: Peers, timing: Timing) -> None:
+    """Give the workers a last moment for their uploads, and then have them store their own logs."""
+    uploads = ask_for_uploads(peers, wait=timing.upload / 4)
+    for worker, left in sorted(uploads.results.items()):
+        if left.count:
+            log.error("worker %d goes with %d files not in the bucket: %s", worker, left.count, ", ".join(left.names))
+    peers.each("", SHIP_AGENT_LOG, Empty(), workers=uploads.results)
+
+
 class SelfRelease:
     """Enforces job.ttl and job.teardown on worker 0."""
 
-    def __init__(self, config: SliceConfig, coordinator: Coordinator, peers: Peers) -> None:
+    def __init__(
+        self, config: SliceConfig, coordinator: Coordinator, peers: Peers, runs_a_step: Callable[[], bool]
+    ) -> None:
+        self._runs_a_step = runs_a_step
         self._config = config
         self._timing = config.timing
         self._coordinator = coordinator
@@ -149,7 +171,7 @@ class SelfRelease:
 
     def _teardown_reason(self) -> str | None:
         idle, now = self._coordinator.idle(), time.time()
-        if not idle:
+        if not idle or self._runs_a_step():
             self._idle_since = now
             return None
         ended = idle.attempt.ending.time if idle.attempt and idle.attempt.ending else 0
@@ -166,11 +188,14 @@ class SelfRelease:
         # The short pause lets an attached client read the verdict, or submit the job that it has just staged.
         if idle.wanted_at > ended or since < self._timing.poll * 2:
             return False
-        return since > self._timing.upload_hold or self._is_all_stored(wait=0)
-
-    def _is_all_stored(self, wait: float) -> bool:
-        uploads = self._peers.each("", AWAIT_UPLOADS, AskUploads(wait=wait)).results
-        return not any(each.count for each in uploads.values()) and self._coordinator.publisher.flush(wait)
+        if since > self._timing.upload_hold:
+            return True
+        uploads = ask_for_uploads(self._peers, wait=0)
+        # A worker that does not answer may be restarting, with files that only it has.
+        named_unsaved = bool(idle.attempt and idle.attempt.ending and idle.attempt.ending.unsaved)
+        if uploads.errors and (named_unsaved or since < self._timing.upload):
+            return False
+        return not count_unsaved(uploads) and self._coordinator.publisher.flush(0)
 
     def _release(self, own: OwnSlice, reason: str) -> NoReturn:
         overview = self._coordinator.overview()
@@ -180,8 +205,8 @@ class SelfRelease:
         def wind_down() -> None:
             # On a thread, since a worker that does not answer must not keep the slice alive.
             spawn(lambda: self._coordinator.hold(Ending(Status.STOPPED, reason), STOP_GRACE)).join(self._timing.upload)
-            if not self._is_all_stored(wait=self._timing.upload / 4):
-                log.error("the slice goes with files that are not in the bucket")
-            self._peers.each("", SHIP_AGENT_LOG, Empty())
+            if not self._coordinator.publisher.flush(self._timing.upload / 4):
+                log.error("the slice goes with records that are not in the bucket")
+            save_what_is_left(self._peers, self._timing)
 
         own.release(Release(reason, digest, declared), wind_down)

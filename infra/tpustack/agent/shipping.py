@@ -8,12 +8,14 @@ import queue
 import stat
 import threading
 import time
+from dataclasses import dataclass
 from functools import partial
 from typing import Callable, Tuple
 
 from tpustack.agent import home
 from tpustack.agent.logs import SEGMENT_BYTES
 from tpustack.agent.run import Run
+from tpustack.core.codec import FORMAT
 from tpustack.core.errors import TpustackError
 from tpustack.core.protocol import Uploads
 from tpustack.core.threads import spawn
@@ -36,6 +38,14 @@ _LOG = "the end of the log"
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _OpenObject:
+    """Where the log's last object starts. The next agent goes on from there, so that no two objects overlap."""
+
+    start: int = 0
+    format: int = FORMAT
+
+
 class Shipper:
     def __init__(self, records: Records, run: Run, worker: int) -> None:
         attempt = run.record.attempt
@@ -48,7 +58,8 @@ class Shipper:
         self._prefix = f"{records.layout.attempt(attempt.job.name, attempt.number)}/worker-{worker}"
         self._run = run
         self._artifacts = f"{run.folder}/artifacts"
-        self._start = self._shipped = 0
+        self._open_object = f"{run.folder}/shipping.json"
+        self._start = self._shipped = (home.read_record(self._open_object, _OpenObject) or _OpenObject()).start
         self._copied: dict[str, _Stamp] = {}
         self._waiting_since: dict[str, float] = {}
         spawn(self._ship)
@@ -103,6 +114,8 @@ class Shipper:
             self._shipped = start + len(data)
             sealed = len(data) >= _SEALED_BYTES or self._shipped < size  # or a segment has ended
             self._start = self._shipped if sealed else start
+            if sealed:
+                home.save_record(self._open_object, _OpenObject(self._start))
         return True
 
     def _changed_artifacts(self) -> dict[str, os.stat_result]:

@@ -1,5 +1,7 @@
 """tpustack logs"""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -11,11 +13,14 @@ from tpustack.cli.stacks import find_workspace, open_session
 from tpustack.control.follow import wait_for_start
 from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.protocol import READ_AGENT_LOG, STATUS, AskStatus, Empty
-from tpustack.core.workers import WorkersError
+from tpustack.core.workers import WorkersError, name_workers
 from tpustack.hooks import logs as streams
 from tpustack.project.archived import Archive
 from tpustack.project.session import Session
 from tpustack.store.archive import agent_logs
+from tpustack.store.records import Records
+
+_BUCKET_WAIT = 3  # for the logs of workers that do not answer, while those of the rest are at hand
 
 
 def logs(
@@ -69,6 +74,9 @@ def _job_log_from_workers(
             terminal.warn(str(WorkersError("connecting", outcomes.errors)))
         if not (name and number and outcomes.results):
             return False
+        if outcomes.errors and (records := _records_for(session, outcomes.errors)):
+            with _tolerating_the_bucket():
+                streams.replay(records, name, number, sorted(outcomes.errors), print_lines)
         attempt = streams.follow(pod, sorted(outcomes.results), name, number, print_lines, wait)
     except SliceLostError as error:
         raise TpustackError(f"{error} `tpustack logs` now reads from the bucket.") from None
@@ -80,9 +88,30 @@ def _job_log_from_workers(
 def _agent_logs_from_workers(session: Session, selection: str | None) -> bool:
     pod, _ = session.open()
     outcomes = pod.each("reading the agents' logs", READ_AGENT_LOG, Empty, parse_workers(selection, len(pod.everyone)))
+    texts = {worker: reply.text for worker, reply in outcomes.results.items()}
     if outcomes.errors:
         terminal.warn(str(WorkersError("connecting", outcomes.errors)))
-    return _print_agent_logs({worker: reply.text for worker, reply in outcomes.results.items()})
+        if texts and (records := _records_for(session, outcomes.errors)):
+            with _tolerating_the_bucket():
+                texts |= agent_logs(records, pod.info.node_ids[0], sorted(outcomes.errors))
+    return _print_agent_logs(texts)
+
+
+def _records_for(session: Session, unreachable: Iterable[int]) -> Records | None:
+    """Return the bucket, if there is one, and say that it stands in for these workers."""
+    records = session.handle.records
+    if not records:
+        return None
+    terminal.note(f"For {name_workers(unreachable)}, showing what has reached gs://{records.bucket.name}.")
+    return records.retrying_for(_BUCKET_WAIT)
+
+
+@contextmanager
+def _tolerating_the_bucket() -> Iterator[None]:
+    try:
+        yield
+    except TpustackError as error:
+        terminal.warn(f"The bucket could not be read. {error}")
 
 
 def _print_agent_logs(texts: dict[int, str]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tpustack.project.workspace import TWIN_SUFFIX, selected_stack
 
 _COMMAND = re.compile(
-    r"`(pulumi (?:up|destroy|cancel|refresh|preview)"
+    r"`(pulumi (?:up|destroy|cancel|refresh|preview|config set)"
     r"|tpustack (?:run|stop|status|logs|exec|ssh|fetch|push|watch|doctor|orphans))((?: [^`]*)?)`"
 )
 
@@ -27,6 +27,8 @@ def advise(stack: str, text: str) -> str:
             return match[0]
         if command in instead:
             return f"`tpustack rehearse -s {original} {instead[command]}`"
+        if command == "pulumi config set":  # a rehearsal's config is made from its original's
+            return f"`{command} -s {original}{rest}`"
         return f"`{command} -s {stack}{rest}`"
 
     return _COMMAND.sub(name_the_stack, text)
