@@ -45,9 +45,7 @@ def tunnel_command(route: Route, pod: PodInfo, worker: WorkerInfo) -> list[str]:
 
 
 class Connection:
-    def __init__(
-        self, pod: PodInfo, worker: WorkerInfo, key: paramiko.PKey, route: Route, timing: Timing, config: fabric.Config
-    ) -> None:
+    def __init__(self, pod: PodInfo, worker: WorkerInfo, key: paramiko.PKey, route: Route, timing: Timing) -> None:
         self.timing = timing
         self._address = (pod.address(worker), route.port)
         self._tunnel_command = tunnel_command(route, pod, worker) if pod.access == "iap" else None
@@ -57,7 +55,8 @@ class Connection:
             self._address[0],
             user=pod.user,
             port=route.port,
-            config=config,
+            # The user's settings do not apply. Each connection has a config, since threads cannot share one.
+            config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
             connect_timeout=timing.connect,
             connect_kwargs={"pkey": key, "allow_agent": False, "look_for_keys": False}
             | {"banner_timeout": timing.connect, "auth_timeout": timing.connect},

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Generic, Self, TypeVar
 
-import fabric
 import paramiko
 
 from tpustack.core.channel import ConnectionLostError, Listener, UnreachableError
@@ -61,7 +60,6 @@ class Pod:
         self.require_alive: Callable[[], None] = lambda: None
         self._route = route
         self._key = paramiko.Ed25519Key.from_private_key(io.StringIO(private_key))
-        self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())  # the user's settings do not apply
         self._handshakes = Handshakes()
         self._workers: dict[int, Worker] = {}
         self._lock = threading.Lock()
@@ -81,10 +79,10 @@ class Pod:
             worker.connection.close()
 
     def worker(self, index: int) -> Worker:
-        with self._lock:  # Fabric's config is not safe to share while connections are being built
+        with self._lock:
             if index not in self._workers:
                 info = self.info.workers[index]
-                connection = Connection(self.info, info, self._key, self._route, self.timing, self._config)
+                connection = Connection(self.info, info, self._key, self._route, self.timing)
                 self._workers[index] = Worker(index, connection, self._handshakes, self._closed)
             return self._workers[index]
 
