@@ -20,7 +20,7 @@ from tpustack.core.durations import parse_duration
 class Section(BaseModel):
     """Refuses unknown keys, naming the nearest right one."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
     shorthands: ClassVar[tuple[str, ...]] = ()  # the JSON types that `expand` takes in place of a mapping
 
     @classmethod

@@ -1,12 +1,15 @@
 """JSON Schemas of the two kinds of file, for editors. They come from the models, and accept the shorthands."""
 
+import ast
+import inspect
 import json
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
 from tpustack.config import catalog
-from tpustack.config.fields import one_or_many
+from tpustack.config.fields import Section, one_or_many
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import PREFIX
 from tpustack.config.workload import Workload
@@ -14,6 +17,18 @@ from tpustack.core.durations import format_duration
 
 Schema = dict[str, Any]
 _DIALECT = {"$schema": GenerateJsonSchema.schema_dialect}
+
+
+def _field_docstrings(model: type) -> dict[str, str]:
+    """Read the docstring under each field. Pydantic can too, but it does so at import, which slows every command."""
+    (definition,) = ast.parse(inspect.getsource(model)).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for statement, following in pairwise(definition.body):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
 
 
 class _AsTyped(GenerateJsonSchema):
@@ -26,6 +41,10 @@ class _AsTyped(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Schema:
         plain = super().model_schema(schema)
+        for model in reversed(schema["cls"].__mro__):
+            if issubclass(model, Section):
+                for name, description in _field_docstrings(model).items():
+                    plain["properties"][name]["description"] = description
         return plain | {"type": ["object", "null", *schema["cls"].shorthands]}
 
     def default_schema(self, schema: Any) -> Schema:
