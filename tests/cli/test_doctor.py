@@ -8,7 +8,6 @@ from tpustack.cli.doctor import doctor
 from tpustack.config.permissions import user_needs
 from tpustack.config.stack import StackConfig
 from tpustack.gcp.network import ssh_sources
-from tpustack.project import binary
 
 
 @pytest.fixture
@@ -97,7 +96,8 @@ def test_refused_credentials_end_the_checks(examine):
 
 
 def test_an_old_pulumi_and_no_project(examine, project, monkeypatch):
-    monkeypatch.setattr(binary, "OLDEST", (99, 0, 0))
+    for module in ("tpustack.project.binary", "tpustack.cli.doctor"):
+        monkeypatch.setattr(f"{module}.OLDEST", (99, 0, 0))
     project.configure(target=None)
     printed = examine(True)
     assert "no CLI 99.0.0 or later" in printed
@@ -106,7 +106,8 @@ def test_an_old_pulumi_and_no_project(examine, project, monkeypatch):
 
 def test_the_manual_lists_every_role():
     keys = {"bucket": {}, "registry": {}, "network": {"access": "iap", "nat": True}, "job": {"ttl": "1h"}}
-    needs = user_needs(StackConfig(tpu={"accelerator": "v4-8", "zone": "us-central2-b"}, **keys), os_login=True)
+    config = StackConfig(tpu={"accelerator": "v4-8", "zone": "us-central2-b"}, **keys)
+    needs = user_needs(config, os_login=True, tpu_permissions=["tpu.nodes.create"])
     manual = (REPOSITORY / "docs/networks.md").read_text()
     assert [need.role for need in needs if f"| `{need.role}` |" not in manual] == []
 

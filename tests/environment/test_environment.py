@@ -196,7 +196,10 @@ def test_a_private_source_and_index_take_a_token_that_is_kept_nowhere(driver, pr
     driver.up()
     assert driver.log(0) == "ours\nalpha==1.0 beta==1.0\n"
     folder = driver.homes()[0] / ".tpustack"
-    assert files_holding(TOKEN, folder, driver.cloud.folder / "buckets") == [folder / "runs/job.1/env.sh"]
+    # Worker 0 keeps the secrets of the job that should run, so that it can start it again.
+    kept = [folder / f"coordinator/jobs/{driver.attempt().job.id}/secrets.json", folder / "runs/job.1/env.sh"]
+    assert sorted(files_holding(TOKEN, folder, driver.cloud.folder / "buckets")) == kept
+    assert [path.stat().st_mode & 0o077 for path in kept] == [0, 0]
     assert TOKEN not in driver.said
 
 
