@@ -8,7 +8,7 @@ import shutil
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, Dict, Iterator, List, Optional, Tuple
+from typing import IO, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from tpustack.agent import home, packs
 from tpustack.agent.code_store import CodeStore
@@ -55,12 +55,20 @@ class _Held:
     stamps: dict[str, _Stamp]
 
 
-def _stamp(name: str) -> _Stamp | None:
+def _stamps(names: Iterable[str]) -> dict[str, _Stamp]:
+    """Return the stamp of each of these files that exists."""
+    os.makedirs(_FOLDER, exist_ok=True)
+    folder, found = os.open(_FOLDER, os.O_RDONLY), {}  # so that its own path is not looked up for every file
     try:
-        facts = os.lstat(f"{_FOLDER}/{name}")
-    except OSError:
-        return None
-    return facts.st_size, facts.st_mtime_ns, facts.st_mode
+        for name in names:
+            try:
+                facts = os.lstat(name, dir_fd=folder)
+            except OSError:
+                continue
+            found[name] = (facts.st_size, facts.st_mtime_ns, facts.st_mode)
+    finally:
+        os.close(folder)
+    return found
 
 
 class CodeFolder:
@@ -109,7 +117,8 @@ class CodeFolder:
     def sync(self, request: CodeName, call: Call) -> Empty:
         with self._lock:
             held = self._load()
-            damaged = [name for name in held.files if _stamp(name) != held.stamps.get(name, ())]
+            present = _stamps(held.files)
+            damaged = [name for name in held.files if present.get(name) != held.stamps.get(name, ())]
             if held.digest == request.digest and not damaged:
                 return Empty()
             changes, writes, deletes = self._changes(request.digest, held, damaged)
@@ -130,7 +139,7 @@ class CodeFolder:
             held.stamps.pop(name, None)  # with no stamp, a file counts as damaged until it is whole
         held.files.update(writes)
         packs.unpack(_FOLDER, writes, self._fetch(changes, writes))
-        held.stamps.update({name: stamp for name in writes if (stamp := _stamp(name))})
+        held.stamps.update(_stamps(writes))
 
     def copy(self, digest: str, folder: str) -> None:
         """Write a manifest into a scratch folder."""
