@@ -41,8 +41,9 @@ def main() -> None:
 def run(chosen: list[str], workers: list[int] | None, results: Results) -> None:
     by_size = {}
     for name, (case, sizes) in ON_WORKERS.items():
-        for size in (workers or sizes) * (name in chosen):
-            by_size.setdefault(size, []).append(case)
+        if name in chosen:
+            for size in workers or sizes:
+                by_size.setdefault(size, []).append(case)
     with private_cloud() as cloud:
         for name, case in ALONE.items():
             if name in chosen:
@@ -52,6 +53,7 @@ def run(chosen: list[str], workers: list[int] | None, results: Results) -> None:
                 rig = Rig(cloud, project)
                 for case in cases:
                     case(rig, results)
+                    rig.close_kept_connections()
 
 
 main()

@@ -43,7 +43,7 @@ class Results:
         median = Sample(statistics.median(s.seconds for s in samples), max(s.peak_mb for s in samples))
         row = {"case": case, "workers": workers, "tool": tool, "seconds": round(median.seconds, 3)}
         self.rows.append(row | {"rounds": len(samples), "peak_mb": round(median.peak_mb)} | more)
-        print(f"{case:24}{workers:4}  {tool:10}{median.seconds:7.2f} s", file=sys.stderr)
+        print(f"{case:24}{workers:4}  {tool:15}{median.seconds:7.2f} s", file=sys.stderr)
         return median
 
     def judge(self, case: str, workers: object, measured: str, result: str, target: str, met: bool) -> None:

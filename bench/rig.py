@@ -4,18 +4,22 @@ import os
 import random
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from unittest.mock import patch
+
+import psutil
 
 from bench.results import Sample, measure
 from support.driver import Driver
 from support.gcloud import Gcloud
 from support.project import BIN, Project
 from support.waiting import processes_under, until
+from tpustack.core.durations import Timing
 from tpustack.core.files import user_cache
 from tpustack.rehearsal.client import Rehearsal
 
@@ -24,6 +28,9 @@ JOB = "sleep 3600"
 _KILL = "[ ! -f job.pid ] || kill $(cat job.pid)"
 _START = f"setsid {JOB} </dev/null >job.log 2>&1 & echo $! >job.pid"
 _SSH = "ssh -F ssh_config -o KexAlgorithms=curve25519-sha256"
+_KEPT_SSH = f"{_SSH} -o ControlPath=master-%n"
+# Google Cloud's intervals, not the rehearsal's short ones. Agents that we have stopped must not count as lost.
+_TIMING = asdict(Timing(silence=3600, connect=120))
 
 
 @contextmanager
@@ -76,8 +83,8 @@ class Rig:
         self.cloud, self.project = cloud, project
         self.driver = Driver(project, cloud)
         project.configure(workload=None)
-        with patch("tpustack.hooks.setup.prepare_slice"):  # it installs the agent, which `run` also does
-            self.driver.up()
+        self.driver.faults(timing=_TIMING, step_seconds=0)
+        self.driver.up()
         project.configure(workload="job")
         deployment = self.driver.open_to_commands()
         cloud.control("faults", ssh_server="openssh")
@@ -85,10 +92,32 @@ class Rig:
         self.workers = len(self.homes)
         self._chance = random.Random(0)
         self._files = self._edits = 0
-        self._node = [deployment.pod["nodes"][0], f"--zone={deployment.pod['zone']}"]
+        self._node = [deployment.pod.nodes[0], f"--zone={deployment.pod.zone}"]
         config = subprocess.run(["tpustack", "ssh", "-s", "dev", "--config"], capture_output=True, check=True)
         Path("ssh_config").write_bytes(config.stdout)
         self._gcloud = None
+        self._has_masters = False
+
+    def agents(self) -> list[psutil.Process]:
+        return [psutil.Process(int((home / ".tpustack/agent.lock").read_text())) for home in self.homes]
+
+    @contextmanager
+    def _agents_stopped(self) -> Iterator[None]:
+        """The peers are timed without our agents on the same cores."""
+        agents = self.agents()
+        for agent in agents:
+            agent.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for agent in agents:
+                agent.send_signal(signal.SIGCONT)
+
+    def drop_bucket(self) -> None:
+        self.project.configure(workload=None, bucket=None)
+        self.driver.up()
+        self.project.configure(workload="job")
+        self.driver.open_to_commands()
 
     def tpustack(self, command: str, *arguments: str) -> Sample:
         return measure("tpustack", command, "-s", "dev", *arguments)
@@ -105,18 +134,34 @@ class Rig:
             "SSH": f"{start} ssh {node} {zone} --worker=all {' '.join(gcloud.ssh_flags)}",
             "SCP": f"{start} scp {zone} --worker=all --recurse --scp-flag=-P{gcloud.port} --scp-flag=-F/dev/null",
         }
-        return measure("sh", "-ec", line, env=gcloud.env | variables)
+        with self._agents_stopped():
+            return measure("sh", "-ec", line, env=gcloud.env | variables)
 
     def parallel(self, line: str) -> Sample:
         """`line` is shell that runs for all workers at once, each as the host dev-$0."""
-        return measure("sh", "-c", f'seq 0 {self.workers - 1} | xargs -P 0 -n 1 sh -ec "$0"', line)
+        with self._agents_stopped():
+            return measure("sh", "-c", f'seq 0 {self.workers - 1} | xargs -P 0 -n 1 sh -ec "$0"', line)
 
-    def exec_with_ssh(self) -> Sample:
-        return self.parallel(f"{_SSH} dev-$0 true")
+    def _ssh(self, kept: bool) -> str:
+        """Return the ssh command. With `kept`, it uses a connection to each worker that is open already."""
+        if not kept:
+            return _SSH
+        if not self._has_masters:
+            self._has_masters = True
+            self.parallel(f"{_KEPT_SSH} -M -N -f -o ControlPersist=15m dev-$0 >/dev/null 2>&1")
+        return _KEPT_SSH
 
-    def write_tree(self, files: int) -> None:
+    def close_kept_connections(self) -> None:
+        if self._has_masters:
+            self._has_masters = False
+            self.parallel(f"{_KEPT_SSH} -O exit dev-$0")
+
+    def exec_with_ssh(self, kept: bool = False) -> Sample:
+        return self.parallel(f"{self._ssh(kept)} dev-$0 true")
+
+    def write_tree(self, files: int, afresh: bool = False) -> None:
         """Text that compresses to about half, in folders of 50 files. Trees of different sizes share no content."""
-        if files == self._files:
+        if files == self._files and not afresh:
             return
         self._files = files
         for index in range(files):
@@ -136,11 +181,16 @@ class Rig:
             steps = f"$SCP {code} $NODE:; $SSH --command='{_KILL}'; $SSH --command='{_START}'"
             sample, folder = self.gcloud(steps), "job"
         else:
-            steps = f"rsync -a --delete -e '{_SSH}' {code}/ dev-$0:synced/; {_SSH} dev-$0 '{_KILL}; {_START}'"
+            ssh = self._ssh(kept=tool.endswith("-kept"))
+            copy = f"rsync -a --delete --modify-window=-1 -e '{ssh}' {code}/ dev-$0:synced/"  # edits may share a second
+            steps = f"{copy}; {ssh} dev-$0 '{_KILL}; {_START}'"
             sample, folder = self.parallel(steps), "synced"
         copies = {(home / folder / "package0" / edited.name).read_text() for home in self.homes}
         assert copies == {edited.read_text()}, f"{tool} did not deliver the edit"
         return sample
+
+    def connections(self) -> int:
+        return sum(worker["connections"] for worker in self.cloud.control("state")["workers"])
 
     def bytes_sent(self) -> int:
         """Over SSH, while links are metered, and to the bucket."""
