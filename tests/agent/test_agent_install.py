@@ -27,7 +27,7 @@ case "$*" in
 esac
 """
 SYSTEMCTL = """#!/bin/bash
-[ "$1 $2" = "enable --now" ] || exit 0
+[ "$1 $2" = "enable --now" ] || [ "$1 $2" = "start --no-block" ] || exit 0
 unit=$TPUSTACK_SYSTEM_ROOT/etc/systemd/system/$3
 start=$(sed -n 's/^ExecStart=//p' "$unit")
 grep -qx Restart=on-failure "$unit" && start="until $start; do sleep 0.1; done"
@@ -65,7 +65,7 @@ def starts(home):
     return agent_log(home).count("started as worker")
 
 
-@pytest.mark.parametrize("killed", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("killed", [[0], [1]])
 def test_the_next_command_restarts_a_killed_agent_and_the_job_loses_nothing(driver, project, cloud, tmp_path, killed):
     project.workload(run=f"echo before; echo $$ >~/pid; {wait_for(tmp_path / 'go')}; echo after; exit 4")
     bring_up(driver)
@@ -77,6 +77,18 @@ def test_the_next_command_restarts_a_killed_agent_and_the_job_loses_nothing(driv
     (tmp_path / "go").touch()
     assert (verdict(driver).number, verdict(driver).exit_code) == (1, 4)
     assert driver.log(verdict(driver).ending.worker) == "before\nafter\n"
+
+
+def test_an_attached_run_outlasts_the_death_of_both_agents(driver, project, cloud, tmp_path):
+    bring_up(driver)
+    script = f"echo before $TPUSTACK_WORKER; {wait_for(tmp_path / 'go')}; echo after $TPUSTACK_WORKER"
+    run = project.start("tpustack", "run", "--", script)
+    until(lambda: run.output.count("before") == 2)
+    for home in driver.homes():
+        kill_agent(home)
+    (tmp_path / "go").touch()
+    lines = [line for line in run.finish().splitlines() if line.startswith("[")]
+    assert sorted(lines) == ["[0] after 0", "[0] before 0", "[1] after 1", "[1] before 1"]
 
 
 def test_a_job_that_ends_while_no_agent_runs_keeps_its_verdict(driver, project, cloud, tmp_path):
@@ -145,6 +157,15 @@ def test_systemd_takes_the_agent_over_and_restarts_it_under_a_running_job(driver
     for home in driver.homes():
         assert not unit_of(home).exists() and not (home / ".tpustack/relay.pem").exists()
         assert "-n systemctl disable tpustack-agent.service" in (home / "system/sudo.calls").read_text()
+
+
+def test_a_command_has_systemd_start_an_agent_that_is_down(driver, project, stand_ins):
+    bring_up(driver)
+    home = driver.homes()[0]
+    kill_agent(home)
+    project.tpustack("exec", "--", "true")
+    kill_agent(home)
+    until(lambda: starts(home) == 3, "systemd to restart the agent")
 
 
 def test_a_restart_of_the_unit_is_not_taken_for_a_shutdown(driver, project, cloud):

@@ -1,12 +1,15 @@
 """The bill stops with no client attached, and nothing buys the slice again for the same job."""
 
+from dataclasses import replace
+
 import pytest
 
-from support.agents import HOLD, NOTHING, await_calls, bring_up, trainers, verdict
+from support.agents import HOLD, NOTHING, await_calls, bring_up, kill_agent, trainers, verdict
 from support.waiting import until
 from tpustack.core.errors import TpustackError
-from tpustack.core.records import Status
+from tpustack.core.records import Limits, Status
 from tpustack.store import archive
+from tpustack.store.desired import change_desired
 
 SAVES_ON_TERM = "trap 'echo saved; exit' TERM; echo $$ >~/pid; sleep 600 & wait"
 
@@ -100,6 +103,28 @@ def test_worker_1_enforces_the_ttl_as_gently_when_worker_0_is_down(driver, proje
     assert driver.records().release().reason == "job.ttl ran out"
     assert [stored_log(driver, worker) for worker in (1, 2, 3)] == ["saved\n"] * 3
     assert driver.attempt().describe() == "Job job (attempt 1) was stopped: job.ttl ran out."
+
+
+def test_the_startup_scripts_timer_follows_a_change_of_bucket(driver, project, cloud):
+    def let_the_ttl_run_out(records):
+        change_desired(records, lambda desired: replace(desired, limits=Limits(ttl=1)), records.read_desired())
+
+    driver.faults(timing={"heartbeat": 0.5, "backstop": 0})
+    # An account of the user's own keeps its access to the old bucket.
+    project.configure(tpu={"service_account": "own@rehearsal.iam.gserviceaccount.com"}, job={"ttl": "1h"})
+    project.workload(run=HOLD)
+    driver.up()
+    old = driver.records()
+    project.configure(bucket={"name": "another-bucket"})
+    driver.up()
+    for home in driver.homes():
+        kill_agent(home)
+    let_the_ttl_run_out(old)
+    await_calls(cloud, "desired.json", 8)
+    assert (driver.held(), old.release()) == ((["ACTIVE"], ["READY"]), None)
+    let_the_ttl_run_out(driver.records())
+    until(lambda: driver.held() == NOTHING)
+    assert driver.records().release().reason == "job.ttl ran out"
 
 
 def test_the_ttl_frees_the_slice_while_storage_is_down(driver, project, cloud):

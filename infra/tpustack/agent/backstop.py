@@ -6,6 +6,7 @@ Both timers need the bucket to call a slice idle, and take any doubt for work in
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import time
 from dataclasses import replace
@@ -19,7 +20,7 @@ from tpustack.agent.runs import Runs
 from tpustack.core.codec import load_record
 from tpustack.core.errors import TpustackError
 from tpustack.core.policy import Action, teardown_reason
-from tpustack.core.protocol import HALT_RUN, HELLO, Empty, HaltRun, SliceConfig, TimerConfig
+from tpustack.core.protocol import HALT_RUN, HELLO, UNIT_FILE, Empty, HaltRun, SliceConfig, TimerConfig, WorkerConfig
 from tpustack.core.records import Attempt, Desired, Ending, Release, Status
 from tpustack.gcp.metadata import read_metadata
 
@@ -53,6 +54,14 @@ def run_boot_timer() -> None:
     own, timing = OwnSlice(config.cloud, config.timing), config.timing
     desired, idle_since, has_agents = Desired(limits=config.limits, declared=config.declared), time.time(), False
     while True:
+        agents = _installed_config()
+        if agents and agents.bucket != own.records.bucket.name:
+            # The stack has changed its bucket since the slice was requested, and the old one's limits are stale.
+            desired, has_agents = Desired(), True
+            if not agents.bucket:
+                time.sleep(timing.heartbeat)
+                continue
+            own = OwnSlice(replace(config.cloud, bucket=agents.bucket), timing)
         desired = _read_desired(own) or desired
         desired = replace(desired, declared=desired.declared or config.declared)
         found = has_agents or _find_agents(own) if desired.limits.releases_slice else None
@@ -66,6 +75,20 @@ def run_boot_timer() -> None:
         if reason := teardown_reason(desired, None, Action.WAIT, time.time() - idle_since > timing.idle_limit):
             _release(own, desired, reason, lambda: None)
         time.sleep(min(left, timing.heartbeat))
+
+
+def _installed_config() -> SliceConfig | None:
+    """Return what this worker's agent was last told, if it has one. Its unit says whose home it is in."""
+    try:
+        with open(home.system_path(UNIT_FILE)) as file:
+            found = re.search(r'"([^"]+)/agent/current"', file.read())
+        config = home.read_record(f"{found[1]}/agent.json", WorkerConfig) if found else None
+    except FileNotFoundError:
+        return None
+    except (OSError, TpustackError) as error:
+        log.warning("the agent's config could not be read: %s", error)
+        return None
+    return config.slice if config else None
 
 
 def _find_agents(own: OwnSlice) -> bool | None:

@@ -13,22 +13,43 @@ import time
 
 SOCKET = "agent.sock"  # relative to the agent's folder, since a socket's path must be short
 READY = b"tpustack agent\n"  # what a shell's start-up file prints before this line is skipped
+_UNIT_FILE = "/etc/systemd/system/tpustack-agent.service"  # as in the protocol, which is too slow to import
 _START_TIMEOUT = 25
+_SYSTEMD_WAIT = 15  # at boot the unit waits for the network and for Docker
+_START_INTERVAL = 5  # a new agent gives way to one that is still ending
 
 
 def _connect() -> _socket.socket:
-    started: float | None = None
+    began, tries, next_start = time.monotonic(), 0, 0.0
     while True:
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         if connection.connect_ex(SOCKET) == 0:
             return connection
         connection.close()
-        if started is None:
-            started = time.monotonic()
-            _start_agent()
-        elif time.monotonic() - started > _START_TIMEOUT:
+        waited = time.monotonic() - began
+        if waited > _START_TIMEOUT:
             sys.exit("see ~/.tpustack/agent.out and ~/.tpustack/agent-log")
+        if waited >= next_start:
+            tries += 1
+            if tries == 1 and _ask_systemd():
+                next_start = waited + _SYSTEMD_WAIT
+            else:
+                _start_agent()
+                next_start = waited + _START_INTERVAL
         time.sleep(0.02)
+
+
+def _ask_systemd() -> bool:
+    """Have systemd start the agent, if it can. One that we start ourselves is not restarted after a crash."""
+    if not os.path.exists(os.environ.get("TPUSTACK_SYSTEM_ROOT", "") + _UNIT_FILE):
+        return False
+    import subprocess
+
+    command = ["sudo", "-n", "systemctl", "start", "--no-block", os.path.basename(_UNIT_FILE)]
+    try:
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=5).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
 
 
 def _start_agent() -> None:

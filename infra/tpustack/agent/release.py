@@ -78,7 +78,9 @@ class OwnSlice:
             if time.monotonic() > deadline:
                 break
             time.sleep(self._timing.poll)
-        self._try("the job could not be ended in order", wind_down)
+        # On a thread, since an agent that is stuck must not keep the slice alive.
+        ending = spawn(lambda: self._try("the job could not be ended in order", wind_down))
+        ending.join(STOP_GRACE + 2 * self._timing.upload)
         while True:  # until the machine goes away under us
             request = self._access.request or ""
             self._try("the slice could not be deleted", partial(self._api.delete_request, self._access.zone, request))
@@ -203,7 +205,7 @@ class SelfRelease:
         digest = overview.attempt.job.digest if overview.attempt else declared
 
         def wind_down() -> None:
-            # On a thread, since a worker that does not answer must not keep the slice alive.
+            # With a limit of its own, which leaves time for the uploads.
             spawn(lambda: self._coordinator.hold(Ending(Status.STOPPED, reason), STOP_GRACE)).join(self._timing.upload)
             if not self._coordinator.publisher.flush(self._timing.upload / 4):
                 log.error("the slice goes with records that are not in the bucket")
