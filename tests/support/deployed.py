@@ -118,6 +118,10 @@ class Deployed(Driver):
         calls = self.cloud.control("journal")
         return [call for call in calls if call["call"].startswith("POST") and call["call"].endswith("/queuedResources")]
 
+    def is_purchase_stored(self):
+        path = self.owners_file("watch.json")
+        return path.exists() and json.loads(path.read_text())["purchase"]["filed"]
+
     def owners_file(self, name):
         """The path of one of the owner's records, which workers can overwrite."""
         records = self.records()

@@ -39,6 +39,7 @@ class Situation:
     attempt: Attempt | None
     slice: SliceStatus
     decision: Decision
+    is_loss_unstored: bool  # the attempt's ending is ours, and not in the bucket yet
 
     @property
     def has_record(self) -> bool:
@@ -46,11 +47,17 @@ class Situation:
         return self.desired.generation > 0
 
 
+def _nodes_of(status: SliceStatus) -> list[str] | None:
+    # A node under repair may come back, so its job is judged once it has.
+    return status.node_ids if status.nodes and not status.lost else None
+
+
 class Recovery:
     def __init__(self, backend: Backend, records: Records, order: Order, limits: Limits, pod: PodInfo | None) -> None:
         """`pod` is the slice as Pulumi last saw it."""
         self.order = order
-        self._last_nodes, self._last_zone = (pod.node_ids, pod.zone) if pod else ([], None)
+        self._last_nodes = pod.node_ids if pod else []
+        self._last_zone = pod.zone if pod else None
         self._backend = backend
         self._records = records
         self._limits = limits
@@ -58,7 +65,7 @@ class Recovery:
         self._name = records.layout.of_owner("watch.json")
 
     def look(self) -> Situation:
-        """Observe and decide. Whoever finds an attempt's slice gone also gives it its ending."""
+        """Observe and decide. It writes nothing."""
         while True:
             before = self._read()[1]
             status = self._locate(before)
@@ -66,14 +73,19 @@ class Recovery:
             (desired, attempt), release = self._read(), self._records.release()
             if not attempt or (before and before.id == attempt.id):  # otherwise its slice may be newer than our look
                 break
-        # A node under repair may come back, so its job is judged once it has.
-        nodes = status.node_ids if status.nodes and not status.lost else None
-        if attempt and not attempt.ending and attempt.nodes != nodes:
-            attempt = self._records.save_ending(lost_attempt(attempt))
-        window = self._backend.cloud.timing.provisional
-        return Situation(
-            desired, attempt, status, decide(desired, self._limits, Observed(attempt, nodes, release), window)
-        )
+        observed = Observed(attempt, _nodes_of(status), release)
+        is_lost = attempt is not None and not attempt.ending and attempt.nodes != observed.nodes
+        if attempt and is_lost:
+            observed = replace(observed, attempt=lost_attempt(attempt))
+        decision = decide(desired, self._limits, observed, self._backend.cloud.timing.provisional)
+        return Situation(desired, observed.attempt, status, decision, is_lost)
+
+    def store_loss(self, situation: Situation) -> Situation:
+        """Give an attempt whose slice is gone its ending, for good. The order must name every zone that is in use."""
+        if not (situation.attempt and situation.is_loss_unstored):
+            return situation
+        stored = self._records.save_ending(situation.attempt)
+        return situation if stored == situation.attempt else self.look()  # a worker wrote another ending first
 
     def _locate(self, attempt: Attempt | None) -> SliceStatus:
         # A zone that is closed to us counts as empty, unless the job is running there.

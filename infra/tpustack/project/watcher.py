@@ -6,12 +6,12 @@ Of Pulumi it needs only `stack export`, so it takes no lock and changes no state
 import time
 from dataclasses import replace
 
-from tpustack.capacity.backend import Phase
+from tpustack.capacity.backend import Phase, SliceStatus
 from tpustack.capacity.purchase import unusable
 from tpustack.capacity.spec import order_of
 from tpustack.capacity.sweep import sweep
 from tpustack.control.agents import prepare_slice, wait_for_ssh
-from tpustack.control.submit import is_relaunch
+from tpustack.control.submit import OutputInUseError, is_relaunch, refuse_output_in_use
 from tpustack.control.watching import Recovery, Situation, WatchRecord
 from tpustack.core.errors import CancelledError, ConfigError, NewerFormatError, SliceLostError, TpustackError
 from tpustack.core.policy import Action
@@ -38,6 +38,7 @@ class Watcher:
         self._once = once
         self._said = ""
         self._job: Job | None = None
+        self._checked: Job | None = None  # whose secrets are at hand
         self._has_bought = False  # a slice that has not been given the job yet
         self._is_recovering = False
         self._use_state()
@@ -62,6 +63,16 @@ class Watcher:
 
     def run(self) -> int:
         """Return the exit code."""
+        try:
+            return self._repeat_passes()
+        finally:
+            if self._has_bought:
+                self._progress.warn(
+                    "A slice was requested for the job, and bills once it is granted. "
+                    "`tpustack status` shows it, and `pulumi destroy` frees it."
+                )
+
+    def _repeat_passes(self) -> int:
         while True:
             try:
                 code = self._pass()
@@ -84,12 +95,13 @@ class Watcher:
             return 0 if self._once else None
         if self._has_bought:  # by a call so slow that the destroy did not wait for it
             sweep(self._session.handle.backend, self._recovery.order.known_zones)
+            self._has_bought = False
         self._say("The stack was destroyed.")
         return 0
 
     def _tolerate(self, error: TpustackError) -> None:
         """Go on after a fault that waiting may mend. Others count, and too many in a row end the watch."""
-        if isinstance(error, _GiveUpError | CancelledError | NewerFormatError | ConfigError):
+        if isinstance(error, _GiveUpError | OutputInUseError | CancelledError | NewerFormatError | ConfigError):
             raise error
         kind = error.kind if isinstance(error, ApiError) else None
         is_transient = kind in (Kind.TRANSIENT, Kind.CAPACITY) or isinstance(error, SliceLostError | PulumiError)
@@ -124,8 +136,9 @@ class Watcher:
             return self._without_a_slice_in_state()
 
     def _is_under_way(self, situation: Situation) -> bool:
-        attempt = situation.attempt
-        if situation.decision.action is not Action.WAIT or situation.desired.buying_suspended:
+        """Whether the job that we know simply runs on, so that there is no need to read the state."""
+        attempt, desired = situation.attempt, situation.desired
+        if situation.decision.action is not Action.WAIT or desired.buying_suspended or desired.job != self._job:
             return False
         return attempt is not None and not attempt.ending and not self._has_gone_quiet(situation)
 
@@ -134,11 +147,13 @@ class Watcher:
         if job and self._job and not self._is_same_work(self._job, job):
             return self._give_way(self._job, job)
         if job and job != self._job:
-            self._secrets(job)
             self._job, self._has_bought = job, False  # whoever launched it has taken the slice over
         if decision.action in (Action.FINISH, Action.GIVE_UP):
             return self._finish(situation)
         assert job
+        if job != self._checked:  # now, while there is still somebody to tell
+            self._secrets(job)
+            self._checked = job
         if decision.action in (Action.BUY, Action.START) or self._has_gone_quiet(situation):
             return self._recover(job, situation)
         self._say(decision.reason)
@@ -148,12 +163,9 @@ class Watcher:
         return 0 if self._once else None
 
     def _begin(self) -> None:
-        """Check what a recovery will need while there is still somebody to tell."""
         desired = self._session.handle.read_desired().record
         if not (desired and (desired.job or desired.intent is Intent.GO or desired.buying_suspended)):
             raise _GiveUpError("No job has been launched yet. Run `pulumi up`, then `tpustack watch`.")
-        if desired.job:
-            self._secrets(desired.job)
         self._job = desired.job
 
     def _look_on_fresh_state(self, situation: Situation) -> Situation:
@@ -163,14 +175,14 @@ class Watcher:
         except (PulumiError, NotUpError):
             has_succeeded = situation.attempt is not None and situation.attempt.status is Status.SUCCEEDED
             is_called_off = situation.desired.intent is not Intent.RUN and not self._has_bought
-            if has_succeeded or is_called_off:  # nothing is bought or deleted, whatever the state says
+            if has_succeeded or is_called_off:  # nothing is bought, whatever the state says
                 return situation
             raise
         if has_changed:
             situation = self._recovery.look()
         if not situation.has_record:
             raise _GiveUpError("The bucket no longer says what should run. Run `pulumi up`, then `tpustack watch`.")
-        return situation
+        return self._recovery.store_loss(situation)
 
     @staticmethod
     def _is_same_work(earlier: Job, job: Job) -> bool:
@@ -198,12 +210,17 @@ class Watcher:
             self._say("The job is no longer wanted, so the slice that was requested for it is given back.")
             if not self._recovery.cancel_purchase():
                 return None
+        if desired.intent is not Intent.RUN:
+            self._has_bought = False
         self._say(situation.decision.reason)
         return 1 if situation.decision.action is Action.GIVE_UP else 0
 
     def _bought_for_nothing(self, job: Job, situation: Situation) -> bool:
         attempt, status = situation.attempt, situation.slice
         if status.phase is Phase.ABSENT or (attempt and attempt.nodes == status.node_ids):
+            return False
+        in_state = self._session.deployment.pod
+        if in_state and in_state.node_ids == status.node_ids:  # Pulumi has adopted it, so it is a person's to free
             return False
         return self._has_bought or self._recovery.record(job.id).purchase.filed
 
@@ -228,6 +245,10 @@ class Watcher:
         if not self._recovery.is_declared(situation.desired):
             self._say("Pulumi is replacing the slice.")
             return 0 if self._once else None
+        # Both before anything is bought for a job that could not start.
+        self._secrets(job)
+        if not situation.attempt or situation.attempt.nodes != situation.slice.node_ids:
+            self._keep_output(job, situation.slice)
         self._is_recovering = True
         self._say(situation.decision.reason)
         if situation.slice.phase is Phase.READY:
@@ -238,6 +259,18 @@ class Watcher:
             return 0 if self._once else None
         self._recovery.buy(job.id, self._note_purchase)
         return None
+
+    def _keep_output(self, job: Job, status: SliceStatus) -> None:
+        """Raise if another stack has taken the job's output folder while this one had no slice, or else claim it."""
+        handle = self._session.handle
+        assert handle.records
+        claim = handle.records.claim(job.name)
+        refuse_output_in_use(handle, job.name, claim)
+        # The zone is where the next stack will look for our slice.
+        if claim and status.phase is Phase.READY and status.zone:
+            ours = replace(claim, owner=handle.owner, zone=status.zone)
+            if ours != claim:
+                handle.records.write(handle.records.layout.claim(job.name), ours)
 
     def _note_purchase(self) -> None:
         self._has_bought = True
