@@ -31,6 +31,34 @@ def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, eng
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
 
 
+def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(project, engine):
+    project.configure(target=None, tpu={"accelerator": "v4-8"})
+    project.workload(run='echo "attempt $TPUSTACK_ATTEMPT"; [ $TPUSTACK_ATTEMPT = 3 ] || sleep 600')
+    assert "dev is a real stack" in project.tpustack("rehearse", "--fault", "preempt", code=1)
+    assert "no other flag" in project.tpustack("rehearse", "--fault", "reboot", "--keep", code=1)
+    rehearse = project.start("tpustack", "rehearse", "--keep")
+    try:
+        until(lambda: "[0] attempt 1" in rehearse.output, limit=300)
+        rehearse.terminate()
+        assert "Kept" in rehearse.finish(130)
+        project.tpustack("rehearse", "--fault", "reboot")
+        until(lambda: "[0] attempt 2" in project.tpustack("logs", "-s", "dev-rehearsal", "--no-follow", code=None))
+        assert "`tpustack watch -s dev-rehearsal`" in project.tpustack("rehearse", "--fault", "preempt")
+        assert "no local slice that is ready" in project.tpustack("rehearse", "--fault", "preempt", code=1)
+        assert "(attempt 3) succeeded" in project.tpustack("watch", "-s", "dev-rehearsal")
+    finally:
+        project.end_processes()
+        project.tpustack("rehearse", "--destroy")
+    until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_a_fault_reaches_a_local_stack(stack, cloud):
+    stack.configure(workload=None, tpu={"accelerator": "v4-8"})
+    stack.pulumi("up")
+    stack.tpustack("rehearse", "--fault", "preempt")
+    until(lambda: not cloud.control("state")["nodes"], "the slice to go")
+
+
 def test_a_job_that_saves_nothing_is_told_so_in_a_folder_with_spaces(tmp_path, engine):
     project = Project(tmp_path / "my project é")
     project.configure(target=None, tpu={"accelerator": "v4-8"})
