@@ -7,7 +7,7 @@ import pytest
 
 from support.project import REPOSITORY
 
-BUYING = ["tpustack.control.watching", "tpustack.capacity.purchase", "tpustack.capacity.cloud_tpu"]
+BUYING = ["tpustack.control.recovery", "tpustack.capacity.purchase", "tpustack.capacity.cloud_tpu"]
 
 
 @pytest.mark.parametrize("module", ["tpustack.agent.install", *BUYING])

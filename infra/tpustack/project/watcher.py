@@ -11,8 +11,8 @@ from tpustack.capacity.purchase import unusable
 from tpustack.capacity.spec import order_of
 from tpustack.capacity.sweep import sweep
 from tpustack.control.agents import prepare_slice, wait_for_ssh
+from tpustack.control.recovery import Recovery, Situation, WatchRecord
 from tpustack.control.submit import OutputInUseError, is_relaunch, refuse_output_in_use
-from tpustack.control.watching import Recovery, Situation, WatchRecord
 from tpustack.core.errors import CancelledError, ConfigError, NewerFormatError, SliceLostError, TpustackError
 from tpustack.core.policy import Action
 from tpustack.core.protocol import AWAIT_JOB, SET_DESIRED, STAGE, AwaitJob, SetDesired, Stage
