@@ -17,7 +17,7 @@ ZONES = ["us-east5-a", "us-east5-b"]
 
 
 def test_watch_recovers_the_launched_job_from_a_second_checkout_past_its_own_death(stack, cloud, tmp_path):
-    stack.configure(tpu={"accelerator": "v4-8"})
+    stack.configure(tpu={"accelerator": "v6e-1", "zone": ZONES})
     stack.write("note", "as launched")
     stack.workload(run=f"cat note >> {tmp_path}/seen; [ $TPUSTACK_ATTEMPT = 2 ] || sleep 600")
     stack.pulumi("up")
@@ -28,7 +28,7 @@ def test_watch_recovers_the_launched_job_from_a_second_checkout_past_its_own_dea
     second.pulumi("stack", "init", "other")
     try:
         assert "is running" in second.tpustack("watch", "--once", "-s", "dev")
-        cloud.control("faults", hold=["WAITING_FOR_RESOURCES"])
+        cloud.control("faults", hold=["WAITING_FOR_RESOURCES"], stockout=ZONES[:1])
         cloud.control("preempt")
         watch = second.start("tpustack", "watch", "-s", "dev")
         await_output(watch, "is WAITING_FOR")
@@ -40,11 +40,13 @@ def test_watch_recovers_the_launched_job_from_a_second_checkout_past_its_own_dea
         second.end_processes()
     assert "Job job (attempt 2) succeeded" in output
     assert (tmp_path / "seen").read_text() == "as launched" * 2
-    assert [node["acceleratorType"] for node in cloud.control("state")["nodes"]] == ["v4-8"]
+    assert [node["acceleratorType"] for node in cloud.control("state")["nodes"]] == ["v6e-1"]
     assert selected_stack(second.root).rpartition("/")[2] == "other"
 
     (node,) = cloud.control("state")["nodes"]
-    assert "replace" not in stack.pulumi("preview")
+    assert ZONES[1] in node["name"]
+    preview = stack.pulumi("preview")
+    assert ("replace" in preview, "The TPU was lost" in preview) == (False, False)
     stack.pulumi("up")
     assert [each["id"] for each in cloud.control("state")["nodes"]] == [node["id"]]
     assert (tmp_path / "seen").read_text() == "as launched" * 2
