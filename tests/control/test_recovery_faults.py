@@ -148,13 +148,25 @@ class TestTheBucketGrantsNothing:
         assert (tmp_path / "kept").exists()
 
     def test_no_false_destroy(self, deployed):
+        deployed.faults(timing=TIMING | {"stale_record": 10})
         deployed.up()
         watch = deployed.watch()
+        deployed.faults(errors=[{"call": "POST .*desired.json", "code": 7, "who": "worker"}])
         deployed.owners_file("desired.json").unlink()
         assert "no longer says what should run" in watch.finish(1)
+        deployed.faults(errors=[])
         deployed.up()
         deployed.finish_job()
         assert "succeeded" in deployed.tpustack("watch")
+
+    def test_a_record_that_worker_0_puts_back_does_not_end_the_watch(self, deployed):
+        deployed.faults(timing=TIMING | {"heartbeat": 3})
+        deployed.up()
+        watch = deployed.watch()
+        deployed.owners_file("desired.json").unlink()
+        until(deployed.desired)
+        deployed.finish_job()
+        assert "(attempt 1) succeeded" in watch.finish()
 
 
 class TestPassingFaults:

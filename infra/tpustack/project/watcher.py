@@ -180,9 +180,20 @@ class Watcher:
             raise
         if has_changed:
             situation = self._recovery.look()
+        if not situation.has_record and situation.slice.phase is Phase.READY:
+            situation = self._await_record()
         if not situation.has_record:
             raise _GiveUpError("The bucket no longer says what should run. Run `pulumi up`, then `tpustack watch`.")
         return self._recovery.store_loss(situation)
+
+    def _await_record(self) -> Situation:
+        """Give worker 0 time to put back a desired record that was deleted, as by a lifecycle rule."""
+        handle = self._session.handle
+        assert handle.records
+        for _ in self._progress.polls(handle.cloud.timing.poll, handle.cloud.timing.stale_record):
+            if handle.records.read_desired().record:
+                break
+        return self._recovery.look()
 
     @staticmethod
     def _is_same_work(earlier: Job, job: Job) -> bool:
