@@ -6,6 +6,7 @@ import pty
 import select
 import signal
 import subprocess
+import termios
 import time
 
 import psutil
@@ -279,6 +280,8 @@ def test_the_passphrase_is_asked_for_once_and_not_in_the_middle_of_a_recovery(st
     watch = subprocess.Popen([BIN / "tpustack", "watch"], env=variables, start_new_session=True, **streams)
     try:
         until(lambda: shows(b"The passphrase of stack dev"))
+        # Turning the echo off discards what has been typed, and the prompt is printed before that.
+        until(lambda: not termios.tcgetattr(theirs)[3] & termios.ECHO)
         os.write(ours, b"\n")
         until(lambda: shows(b"is running"))
         cloud.control("preempt")
