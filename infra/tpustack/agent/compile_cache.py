@@ -11,11 +11,11 @@ import stat
 import threading
 import time
 from contextlib import suppress
+from typing import Callable
 
 from tpustack.agent import home
 from tpustack.agent.data_folders import CACHE_FOLDER
 from tpustack.agent.downloads import Downloader
-from tpustack.agent.run import Run
 from tpustack.core.data import CachePlan
 from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
@@ -94,13 +94,13 @@ class CompileCache:
                     found[os.path.relpath(f"{folder}/{name}", self.folder)] = os.lstat(f"{folder}/{name}")
         return found
 
-    def follow(self, run: Run) -> None:
-        """Save new entries while the run lasts, and once more after it."""
+    def follow(self, over: threading.Event, exit_code: Callable[[], int | None]) -> None:
+        """Save new entries until the job is over, and once more after that."""
 
         def save_until_over() -> None:
-            while not run.over.wait(_INTERVAL):
+            while not over.wait(_INTERVAL):
                 self._try_saving(are_whole=False)
-            code = run.state().exit
+            code = exit_code()
             self._try_saving(are_whole=code is not None and code <= 128)  # no signal has cut a write short
             self._saved.set()
 

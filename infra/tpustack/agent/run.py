@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Callable, Dict, List, Optional
 
 from tpustack.agent import environment, home, mounts, processes, supervisor
+from tpustack.agent.compile_cache import CompileCache
 from tpustack.agent.halting import Grace, Halt
 from tpustack.agent.logs import Log
 from tpustack.agent.process_table import ContainerTable, HostTable, ProcessTable, SignalsOnce
@@ -52,6 +53,7 @@ class Run:
         self.record = record
         self.log = Log(folder)
         self.secrets: list[str] | None = None  # known to the agent that started it
+        self.cache: CompileCache | None = None
         self.over = threading.Event()
         self._exited = threading.Event()
         self._exit: int | None = None
@@ -71,6 +73,12 @@ class Run:
             spawn(self._follow)
             if self.record.mounted:
                 spawn(self._watch_mounts)
+
+    def keep_saving(self, cache: CompileCache | None) -> None:
+        """Save what the attempt compiles, for as long as it runs."""
+        self.cache = cache
+        if cache:
+            cache.follow(self.over, lambda: self._exit)
 
     def _watch_mounts(self) -> None:
         while not self._exited.wait(1):

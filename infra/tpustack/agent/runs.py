@@ -121,7 +121,6 @@ class Runs:
         self._lock = threading.Lock()  # one attempt is prepared or started at a time
         self._prepared: tuple[PrepareRun, supervisor.Launch, CompileCache | None] | None = None
         self._shippers: dict[str, Shipper] = {}  # by folder
-        self._cache: CompileCache | None = None  # of the current attempt
         self._heard_coordinator = time.monotonic()
         self._upgrades = Upgrades()
         self.current = self._load(_folder(self._pointer.name, self._pointer.attempt)) if self._pointer.name else None
@@ -156,16 +155,11 @@ class Runs:
         if current:
             self._hold_upgrades(current)
         if current and not current.over.is_set():
-            self._save_compiled(current, self._open_cache(current.record.attempt, current.record.cache))
+            current.keep_saving(self._open_cache(current.record.attempt, current.record.cache))
 
     def _open_cache(self, attempt: Attempt, plan: CachePlan | None) -> CompileCache | None:
         records = attempt_records(self._config.slice, attempt.bucket)
         return CompileCache(records, plan, self._config.index) if records and plan else None
-
-    def _save_compiled(self, run: Run, cache: CompileCache | None) -> None:
-        self._cache = cache
-        if cache:
-            cache.follow(run)
 
     def old_attempt(self) -> Attempt | None:
         """Return the current attempt if release 8791cf6 launched it."""
@@ -254,7 +248,7 @@ class Runs:
             run.watch()
             self.current, self._heard_coordinator = run, time.monotonic()
             self._ship(run)
-            self._save_compiled(run, cache)
+            run.keep_saving(cache)
         log.info("started job %s, attempt %d", name, number)
         spawn(lambda: self._guard(run))
         self._hold_upgrades(run)
@@ -340,14 +334,14 @@ class Runs:
 
     def halt(self, request: HaltRun, call: Call) -> RunReport:
         with self._lock:  # waits for a start that is under way
-            run, cache = self.current, self._cache
+            run = self.current
         if not run or request.attempt_id not in (None, run.record.attempt.id):
             return RunReport(None)
         run.halt(request.ending, request.grace, request.dump_stacks)
         if not run.over.is_set():
             raise TpustackError("the old job cannot be killed. Reboot the worker, or replace the slice.")
-        if cache and request.ending.status is not Status.PREEMPTED:  # those last seconds are for the log
-            cache.await_saved()
+        if run.cache and request.ending.status is not Status.PREEMPTED:  # those last seconds are for the log
+            run.cache.await_saved()
         return RunReport(replace(run.state(), metrics=read_metrics(run.folder)))
 
     def finish(self, attempt: Attempt, call: Call) -> Empty:
