@@ -9,6 +9,7 @@ from typing import IO, Iterable
 
 from tpustack.agent import home
 from tpustack.agent.server import Call
+from tpustack.core.codec import load_record
 from tpustack.core.digests import digest_of
 from tpustack.core.errors import TpustackError
 from tpustack.core.protocol import AskChanges, CodeChanges, CodeName, Empty, HeldCode, SliceConfig, StoreCode, Text
@@ -64,10 +65,6 @@ class CodeStore:
     def _remember(self, digest: str, code: StoredCode) -> None:
         self._loaded = {**dict(list(self._loaded.items())[-1:]), digest: code}
 
-    def _save(self, digest: str, code: StoredCode) -> None:
-        home.write_record(_manifest_path(digest), code)
-        self._remember(digest, code)
-
     def _touch(self, digest: str) -> bool:
         """Mark a manifest as the latest. Returns False if it is not held."""
         if not os.path.exists(_manifest_path(digest)):
@@ -94,7 +91,9 @@ class CodeStore:
                 self._require_space(os.fstat(call.payload.fileno()).st_size)
                 _copy(call.payload, _pack_path(new_pack))
             packs = {entry[0]: base.packs.get(entry[0], new_pack) for entry in files.values()}
-            self._save(request.digest, StoredCode(files, packs))
+            code = StoredCode(files, packs)
+            home.write_record(_manifest_path(request.digest), code)
+            self._remember(request.digest, code)
         return Empty()
 
     def obtain(self, digest: str) -> None:
@@ -102,13 +101,19 @@ class CodeStore:
         with self._lock:
             if self._touch(digest):
                 return
-            code = self._records.code(digest) if self._records else None
-            if not (self._records and code):
-                raise TpustackError(_GONE if self._records else "The code did not arrive. Launch again.")
+            records = self._records
+            if not records:
+                raise TpustackError("The code did not arrive. Launch again.")
+            manifest = records.layout.manifest(digest)
+            content = records.bucket.read(manifest)
+            if content is None:
+                raise TpustackError(_GONE)
+            code = load_record(StoredCode, content, records.url(manifest))
             for name in set(code.packs.values()):
                 if not os.path.exists(_pack_path(name)):
-                    self._download(self._records, name)
-            self._save(digest, code)
+                    self._download(records, name)
+            home.write_file(_manifest_path(digest), content)  # encoding it again would slow a large tree's launch
+            self._remember(digest, code)
 
     def _require_space(self, size: int) -> None:
         try:

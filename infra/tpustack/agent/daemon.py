@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import queue
@@ -167,6 +168,7 @@ def serve() -> NoReturn:
         raise TpustackError(f"{CONFIG} is missing or damaged.")
     allow_open_files(8 * len(config.slice.addresses) + 1024)
     threading.excepthook = lambda failure: log.error("a thread failed", exc_info=failure.exc_value)
+    gc.set_threshold(20_000)  # the default walks a large manifest again and again while it is read
     agent = Agent(config)
     agent.start()
     agent.stop(shutting_down=signals.get() == signal.SIGTERM)

@@ -56,9 +56,16 @@ def run(
     session = session or open_session(workspace)
     opening = Task(session.open_for_launch)
     sys.setswitchinterval(0.0002)  # or each packet of the login would wait 5 ms for this thread
+    from tpustack.code.upload import start_reading_manifest
     from tpustack.control import follow
     from tpustack.control.launch import is_relaunch, submit
 
+    def read_ahead() -> None:
+        held = opening.result()[1].code
+        if held and session.handle.records:
+            start_reading_manifest(session.handle.records, held)
+
+    Task(read_ahead)  # a failure of the login is raised below
     submission = await_submission()
     pod, overview = opening.result()
     handle = session.handle

@@ -39,7 +39,13 @@ def is_never_sent(name: str) -> bool:
 
 def list_code(folder: Path) -> Listing:
     listing = Listing()
-    listing.files = dict(_limited(folder, _entries(folder, listing)))
+    listing.files = dict(islice(_entries(folder, listing), MAX_FILES + 1))
+    is_too_large = sum(facts.st_size for facts in listing.files.values()) > MAX_BYTES
+    if is_too_large or len(listing.files) > MAX_FILES:
+        raise ConfigError(
+            f"{folder} is past the limit of {MAX_BYTES // 10**6:,} MB or {MAX_FILES:,} files for code. "
+            f"Largest: {_largest(listing, by_size=is_too_large)}. Add data to .gitignore, and read it from a bucket."
+        )
     return listing
 
 
@@ -104,7 +110,7 @@ def _walk(folder: Path, listing: Listing, prefix: str) -> Iterator[_Entry]:
                 for entry in entries:
                     is_folder = entry.is_dir(follow_symlinks=False)
                     name = f"{inside}{entry.name}/" if is_folder else inside + entry.name
-                    if is_never_sent(entry.name) or _ignored(name, ignores):
+                    if is_never_sent(entry.name) or (ignores and _ignored(name, ignores)):
                         continue
                     if is_folder and os.path.lexists(f"{entry.path}/.git"):
                         yield from _entries(Path(entry.path), listing, prefix + name)
@@ -149,26 +155,18 @@ def _ignored(name: str, ignores: _Ignores) -> bool:
     return False
 
 
-def _limited(folder: Path, files: Iterator[_Entry]) -> Iterator[_Entry]:
+def _largest(listing: Listing, by_size: bool) -> str:
+    """Describe the three entries at the top of the folder that hold the most bytes, or else the most files."""
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    for count, (name, facts) in enumerate(files):
+    for name, facts in listing.files.items():
         top = "".join(name.partition("/")[:2])
         sizes[top] += facts.st_size
         counts[top] += 1
-        if count >= MAX_FILES:
-            break
-        yield name, facts
-    if sizes.total() > MAX_BYTES or counts.total() > MAX_FILES:
-        ranked = (sizes if sizes.total() > MAX_BYTES else counts).most_common(3)
-        largest = ", ".join(
-            f"{top} ({sizes[top] / 1e6:,.0f} MB" + (f", {counts[top]:,} files)" if counts[top] > 1 else ")")
-            for top, _ in ranked
-        )
-        raise ConfigError(
-            f"{folder} is past the limit of {MAX_BYTES // 10**6:,} MB or {MAX_FILES:,} files for code. "
-            f"Largest: {largest}. Add data to .gitignore, and read it from a bucket."
-        )
+    return ", ".join(
+        f"{top} ({sizes[top] / 1e6:,.0f} MB" + (f", {counts[top]:,} files)" if counts[top] > 1 else ")")
+        for top, _ in (sizes if by_size else counts).most_common(3)
+    )
 
 
 def describe_gaps(folder: Path, listing: Listing) -> list[str]:

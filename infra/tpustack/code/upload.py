@@ -2,6 +2,7 @@
 
 import tempfile
 import uuid
+from functools import lru_cache
 
 from tpustack.code.tree import Tree
 from tpustack.core.spec import StoredCode
@@ -9,13 +10,21 @@ from tpustack.core.threads import Task
 from tpustack.store.records import Records
 
 
+@lru_cache(maxsize=1)
+def start_reading_manifest(records: Records, digest: str) -> Task[StoredCode | None]:
+    """Begin to download an earlier manifest. A launch calls this early, while its own code is still being read."""
+    return Task(lambda: records.code(digest))
+
+
 def upload_code(records: Records, tree: Tree, earlier_digest: str | None) -> None:
     """`earlier_digest` names a stored manifest that probably shares most of the tree's content."""
     layout = records.layout
     present = Task(lambda: set(records.bucket.names(layout.packs)))  # a lifecycle rule may delete some
-    earlier = Task(lambda: records.code(earlier_digest) if earlier_digest and earlier_digest != tree.digest else None)
+    earlier = None
+    if earlier_digest and earlier_digest != tree.digest:
+        earlier = start_reading_manifest(records, earlier_digest)
     same = records.code(tree.digest)
-    base, existing = same or earlier.result() or StoredCode({}, {}), present.result()
+    base, existing = same or (earlier and earlier.result()) or StoredCode({}, {}), present.result()
     packs = {content: pack for content, pack in base.packs.items() if pack in existing}
     missing = [name for name, entry in tree.files.items() if entry[0] not in packs]
     new_pack = f"{layout.packs}{uuid.uuid4().hex}.tar.gz"

@@ -72,9 +72,9 @@ def _decoder(kind: Any) -> _Decoder:
     if origin is list:
         return _list(_decoder(arguments[0]))
     if origin is tuple:
-        return _tuple([_decoder(argument) for argument in arguments])
+        return _tuple(arguments)
     if origin is dict:
-        return _dict(_decoder(arguments[1]))
+        return _dict(arguments[1])
     if dataclasses.is_dataclass(kind):
         return _dataclass(kind)
     if issubclass(kind, Enum):
@@ -95,19 +95,27 @@ def _list(item: _Decoder) -> _Decoder:
     return decode_list
 
 
-def _tuple(items: list[_Decoder]) -> _Decoder:
+def _tuple(kinds: tuple[object, ...]) -> _Decoder:
+    items = [_decoder(kind) for kind in kinds]
+
     def decode_tuple(data: object) -> object:
         if not isinstance(data, list) or len(data) != len(items):
             raise DecodeError(f"expected a list of {len(items)}")
+        if tuple(map(type, data)) == kinds:  # a manifest has a tuple of plain values for every file
+            return tuple(data)
         return tuple([item(value) for item, value in zip(items, data)])
 
     return decode_tuple
 
 
-def _dict(item: _Decoder) -> _Decoder:
+def _dict(kind: object) -> _Decoder:
+    item = _decoder(kind)
+
     def decode_dict(data: object) -> object:
         if not isinstance(data, dict):
             raise DecodeError("expected an object")
+        if set(map(type, data.values())) == {kind}:
+            return dict(data)
         return {key: item(value) for key, value in data.items()}
 
     return decode_dict
