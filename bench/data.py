@@ -1,10 +1,12 @@
 """The data cases: `mode: copy` against gcloud, and the first step with a warm compile cache against a cold one."""
 
+import json
 import os
 import random
 import shutil
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -21,26 +23,31 @@ from tpustack.rehearsal.client import Rehearsal
 _BYTES = 2 * 10**9
 _FILES = 2000
 _MODEL = """
-    import os, jax, jax.numpy as jnp
+    import json, os, time
+    import jax, jax.numpy as jnp
 
+    @jax.jit
     def layer(x, weight):
-        x = jax.nn.gelu(jax.nn.standardize(x) @ weight) + x
-        return jax.nn.softmax(x @ x.T) @ x, None
+        return x + jax.nn.gelu(x * weight) * jnp.sin(x)
 
     def loss(weights, x):
-        return jax.lax.scan(layer, x, weights, unroll=True)[0].var()
+        for weight in weights:
+            x = layer(x, weight)
+        return x.var()
 
     step = jax.pmap(lambda *given: jax.lax.pmean(jax.grad(loss)(*given), "devices"), axis_name="devices")
     devices = jax.local_device_count()
-    inputs = jnp.ones((devices, LAYERS, 16, 16)), jnp.ones((devices, 8, 16))
+    inputs = jnp.ones((devices, 48, 64)), jnp.ones((devices, 8, 64))
     # CPU collectives connect at first use, and would not wait for a worker that is still compiling.
     jax.pmap(lambda x: jax.lax.psum(x, "devices"), axis_name="devices")(jnp.ones(devices)).block_until_ready()
     durations = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, seconds, **_: durations.append((name, seconds)))
     jax.block_until_ready(step(*inputs))
-    with open(os.path.expanduser("~/compile-seconds"), "w") as file:
-        file.write(str(max(seconds for name, seconds in durations if name.endswith("/backend_compile_duration"))))
-""".replace("LAYERS", "100")
+    compiling = max(seconds for name, seconds in durations if name.endswith("/backend_compile_duration"))
+    was_cached = any(name.endswith("/cache_retrieval_time_sec") for name, _ in durations)
+    with open(os.path.expanduser("~/first-step.json"), "w") as file:
+        json.dump({"time": time.time(), "compiling": compiling, "was_cached": was_cached}, file)
+"""
 
 
 def copy(cloud: Rehearsal, results: Results) -> None:
@@ -98,7 +105,7 @@ def _first_steps(cloud: Rehearsal, results: Results, workers: int) -> None:
     with empty_project(cloud, workers) as project:
         driver = Driver(project, cloud)
         project.write("model.py", _MODEL)
-        project.workload(framework="jax==0.10.2")
+        project.workload(framework="jax", python=None)
 
         def set_up_slice() -> None:
             """With the cache off, so that loading it is timed."""
@@ -109,24 +116,30 @@ def _first_steps(cloud: Rehearsal, results: Results, workers: int) -> None:
             project.configure(job={"compile_cache": None})
             project.workload(run="python model.py")
 
-        def first_step(name: str) -> Sample:
-            marks = [home / "compile-seconds" for home in driver.homes()]
+        def first_step(name: str) -> tuple[Sample, list[dict]]:
+            """Also returns what each worker reports."""
+            marks = [home / "first-step.json" for home in driver.homes()]
             for mark in marks:
                 mark.unlink(missing_ok=True)
-            sample = measure("tpustack", "run", "-s", "dev")
-            assert all(mark.exists() for mark in marks), "the model did not take its step"
-            return results.record("compile-cache", workers, name, [sample])
+            started = time.time()
+            peak_mb = measure("tpustack", "run", "-s", "dev").peak_mb
+            reports = [json.loads(mark.read_text()) for mark in marks]
+            sample = Sample(max(report["time"] for report in reports) - started, peak_mb)
+            hits = sum(report["was_cached"] for report in reports)
+            return results.record("compile-cache", workers, name, [sample], hits=hits), reports
 
         set_up_slice()
-        took = {"cold": first_step("cold")}
-        compiling = min(float((home / "compile-seconds").read_text()) for home in driver.homes())
-        took["relaunch"] = first_step("relaunch")
+        cold, cold_reports = first_step("cold")
+        relaunch, relaunch_reports = first_step("relaunch")
         cloud.control("preempt")
         until(lambda: driver.held()[1] == [])
         set_up_slice()
-        took["new-slice"] = first_step("new-slice")
-    shares = [took[name].seconds / took["cold"].seconds for name in ("relaunch", "new-slice")]
-    measured = f"{times(took)}; compiling took {compiling:.0f} s"
+        new_slice, new_slice_reports = first_step("new-slice")
+    compiling = min(report["compiling"] for report in cold_reports)
+    hits = sum(report["was_cached"] for report in relaunch_reports + new_slice_reports)
+    took = {"cold": cold, "relaunch": relaunch, "new-slice": new_slice}
+    measured = f"{times(took)}; {compiling:.0f} s to compile; {hits} of {2 * workers} hits"
+    shares = [warm.seconds / cold.seconds for warm in (relaunch, new_slice)]
     result = "{:.2f}x and {:.2f}x the cold time".format(*shares)
     is_met = max(shares) <= 1 / 3 and compiling >= 10
     results.judge("compile-cache", workers, measured, result, "at most a third, of a 10 s compile or more", is_met)
