@@ -11,6 +11,7 @@ import os
 import sys
 from importlib import _bootstrap_external as _importing
 from importlib.machinery import PathFinder
+from importlib.util import source_hash
 from typing import Any
 
 _COORDINATOR_PORT = 8476
@@ -104,7 +105,15 @@ def _share_bytecode(folder: str) -> None:
 
     def shared(path: Any, *args: Any, **kwargs: Any) -> str:
         cached = plain(path, *args, **kwargs)
-        return folder + cached[len(sys.prefix) :] if cached.startswith(sys.prefix + "/lib/") else cached
+        if not cached.startswith(sys.prefix + "/lib/"):
+            return cached
+        # Python trusts bytecode by size and whole seconds, which two versions of a package can have in common.
+        try:
+            with open(path, "rb") as source:
+                content = source_hash(source.read()).hex()
+        except OSError:
+            return cached
+        return f"{folder}{cached[len(sys.prefix) : -len('.pyc')]}.{content}.pyc"
 
     _importing.cache_from_source = shared
 
