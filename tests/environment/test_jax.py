@@ -98,10 +98,11 @@ def final_loss(output):
 @pytest.mark.timeout(900)
 def test_digits_preempted_twice_and_maintained_under_watch_end_at_the_undisturbed_loss(stack, cloud):
     shutil.copytree(REPOSITORY / "workloads/jax-digits", stack.code, dirs_exist_ok=True)
-    # The demo trains on the shipped version. 0.12 hangs unless all workers compile the same source paths.
+    # The demo trains on the shipped version. 0.12 can hang when one worker compiles what another had in its cache.
     newer = {"framework": "jax==0.12.1"} if (cloud.folder / "bin/python3.12").exists() else {}
     stack.workload(**yaml.safe_load((stack.code / "workload.yaml").read_text()) | newer)
-    stack.configure(job={"wait": False, "name": "disturbed"})
+    always_cached = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    stack.configure(job={"wait": False, "name": "disturbed", "env": always_cached})
     stack.pulumi("up")
     watch = stack.start("tpustack", "watch")
     output = cloud.folder / "buckets/rehearsal-tpustack-dev/dev/disturbed"

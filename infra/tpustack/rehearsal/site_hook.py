@@ -20,14 +20,12 @@ _FORCED = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "
 
 
 def _join_cluster(jax: Any) -> None:
-    import re
-
     leader, count, index, devices = os.environ["TPUSTACK_REHEARSAL_CLUSTER"].split(",")
     jax.config.update("jax_num_cpu_devices", int(devices))
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    # Real workers have the same paths. Compiled with different ones, a program hangs in its collectives on jax 0.12.
-    home = os.environ["TPUSTACK_REHEARSAL_WORKER"]
-    jax.config.update("jax_hlo_source_file_canonicalization_regex", f"^{re.escape(home)}")
+    # On jax 0.12, collectives hang on CPU unless all workers' programs have the same source locations. They differ
+    # with the workers' homes, and between a program from the compile cache and a new one.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     source = jax._src
     initialize = source.distributed.State.initialize
     address = f"{leader}:{_COORDINATOR_PORT}"
