@@ -15,7 +15,7 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/tpustack rehearse --stack local
+	$(BIN)/tpustack rehearse --stack local --preempt-at 'step 100'
 
 test: setup
 	$(BIN)/pytest -n 3 --dist worksteal

@@ -16,14 +16,14 @@ from tpustack.control.plan import make_plan
 README = (REPOSITORY / "README.md").read_text()
 
 
-def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, engine):
+@pytest.mark.parametrize("moment", [("--preempt", "3s"), ("--preempt-at", "has saved")])
+def test_preempt_takes_the_slice_once_and_the_exit_code_is_the_jobs(project, engine, moment):
     project.configure(target=None, tpu={"accelerator": "v4-8"})
     checkpoint = '"$TPUSTACK_OUTPUT/checkpoint"'
-    project.workload(
-        run=f"if [ -e {checkpoint} ]; then echo resumed; exit 5; fi; install -D /dev/null {checkpoint}; sleep 600"
-    )
+    resume = f"if [ -e {checkpoint} ]; then echo resumed; echo it has saved; exit 5; fi"
+    project.workload(run=f"{resume}; install -D /dev/null {checkpoint}; echo it has saved; sleep 600")
     before = (project.root / "stacks/Pulumi.dev.yaml").read_text()
-    output = project.tpustack("rehearse", "--preempt", "3s", code=5)
+    output = project.tpustack("rehearse", *moment, code=5)
     assert "[0] resumed" in output
     assert "saved nothing" not in output
     assert "A rehearsal cannot show" in output
@@ -112,6 +112,9 @@ def test_the_demo_trains_and_leaves_nothing(engine):
     before = status()
     output = Command([shutil.which("make"), "demo"], REPOSITORY).finish()
     assert "4 workers form one cluster of 16 devices" in output
+    assert re.search("resumed from step 1[05]0", output)
+    (checkpoints,) = REPOSITORY.glob(".tpustack/rehearsals/local/cloud/buckets/*/local-rehearsal/jax-digits")
+    assert {path.parent.name for path in checkpoints.glob("*/commit_success.txt")} == {"150", "200"}
     assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) >= 95
     assert status() == before
     until(lambda: not processes_under(REPOSITORY / ".tpustack"), "everything to exit", limit=5)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tpustack.cli.options import StackOption, parse_duration
+from tpustack.cli.preemption import Preemption
 from tpustack.cli.twin import Fault, Twin
 from tpustack.core.errors import TpustackError
 
@@ -17,17 +18,20 @@ def rehearse(
     preempt: Annotated[
         str | None, typer.Option(metavar="AFTER", help="Take the slice away once, such as after 30s.")
     ] = None,
+    preempt_at: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Take the slice away once, when the job prints this.")
+    ] = None,
     destroy: Annotated[bool, typer.Option("--destroy", help="Only tear down a kept rehearsal.")] = False,
     fault: Annotated[
         Fault | None, typer.Option(help="Only make this happen now, to a kept rehearsal or a `target: local` stack.")
     ] = None,
 ) -> None:
     """Run a stack on this machine, for free: up, logs and destroy on a local twin. Exits as the job did."""
-    after = parse_duration("--preempt", preempt)
+    preemption = Preemption(parse_duration("--preempt", preempt), preempt_at)
     twin = Twin(stack)
     if fault:
-        if workload or keep or after or destroy:
+        if workload or keep or preemption.is_wanted or destroy:
             raise TpustackError("--fault acts on a rehearsal that is already up. Give it with no other flag than -s.")
         twin.cause(fault)
         return
-    raise typer.Exit(twin.destroy_kept() if destroy else twin.rehearse(workload, keep, after))
+    raise typer.Exit(twin.destroy_kept() if destroy else twin.rehearse(workload, keep, preemption))

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ import yaml
 
 from tpustack.capacity.backend import Phase
 from tpustack.cli.output import print_lines, terminal
+from tpustack.cli.preemption import NOTICE_SECONDS, Preemption
 from tpustack.cli.stacks import open_session
 from tpustack.config.data import DatasetConfig
 from tpustack.config.stack import BucketConfig, RegistryConfig
@@ -27,6 +27,7 @@ from tpustack.control.plan import Plan, make_plan, workload_folder
 from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.files import project_root
 from tpustack.core.records import Job
+from tpustack.hooks.lines import Sink
 from tpustack.hooks.pod import Pod
 from tpustack.project.binary import NoEngineError, engine_variables, find_pulumi, installed_pulumi
 from tpustack.project.scaffold import write_project
@@ -41,7 +42,6 @@ _LIMITS = (
     "It ran on CPU devices, against a stand-in for Google Cloud."
 )
 _EMPTY_FOLDER = ".tpustack/empty"
-_NOTICE = 2
 _MAINTENANCE_SECONDS = 5
 # JAX's CPU collectives announce every connection, from several threads at once. A TPU prints none of it.
 _GLOO = re.compile(rb"(\[Gloo\] Rank |is connected to|peer ranks\.|Expected number of connected peer ranks is :)")
@@ -90,11 +90,11 @@ class Twin:
             )
         self._original = Workspace(self._root, name.removesuffix(TWIN_SUFFIX))
         self._folder = twin_folder(self._root, self._original.name)
-        self._preempted = False
 
-    def rehearse(self, workload: Path | None, keep: bool, preempt_after: float | None) -> int:
+    def rehearse(self, workload: Path | None, keep: bool, preemption: Preemption) -> int:
         plan = self._plan(workload)
-        if preempt_after and not (plan.job and plan.stack.config.bucket and plan.stack.config.tpu.create == "queued"):
+        can_recover = plan.job and plan.stack.config.bucket and plan.stack.config.tpu.create == "queued"
+        if preemption.is_wanted and not can_recover:
             raise TpustackError("--preempt recovers as `watch` does, which needs a workload, a bucket and a queue.")
         os.environ.update(read_secrets(self._original, plan))  # while the user's own backend is still selected
         notify, webhook = plan.stack.config.job.notify, read_webhook(self._original, plan.stack)
@@ -109,7 +109,7 @@ class Twin:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
         cloud = Rehearsal.join()
         try:
-            code = self._run(workspace, cloud, plan, preempt_after)
+            code = self._run(workspace, cloud, plan, preemption)
         except KeyboardInterrupt:
             code = 130
         finally:
@@ -148,7 +148,7 @@ class Twin:
             raise TpustackError(f"Stack {workspace.name} has no local slice that is ready. See `tpustack status`.")
         mender = "The keeper" if session.deployment.keeper else "`tpustack watch` or `pulumi up`"
         if fault is Fault.PREEMPT:
-            Rehearsal.join().control("preempt", notice=_NOTICE, node_ids=status.node_ids)
+            Rehearsal.join().control("preempt", notice=NOTICE_SECONDS, node_ids=status.node_ids)
             terminal.note(f"Took {status.name} away, as a preemption would. {mender} recovers.")
         elif fault is Fault.MAINTENANCE:
             Rehearsal.join().control("maintenance", seconds=_MAINTENANCE_SECONDS, node_ids=status.node_ids)
@@ -207,7 +207,7 @@ class Twin:
         )
         return workspace
 
-    def _run(self, workspace: Workspace, cloud: Rehearsal, plan: Plan, preempt_after: float | None) -> int:
+    def _run(self, workspace: Workspace, cloud: Rehearsal, plan: Plan, preemption: Preemption) -> int:
         try:
             find_pulumi()
         except NoEngineError as error:
@@ -219,32 +219,29 @@ class Twin:
             return code
         if not plan.job:
             return 0
-        timer = threading.Timer(preempt_after or 0, self._preempt, [cloud])
-        if preempt_after:
-            timer.start()
+
+        def print_and_read(workers: list[int], lines: list[bytes]) -> None:
+            _print_without_noise(workers, lines)
+            preemption.read(lines)
+
+        preemption.start(cloud)
         try:
-            code = self._follow(workspace)
+            code = self._follow(workspace, print_and_read)
         finally:
-            timer.cancel()
-        if preempt_after and not self._preempted:
-            terminal.warn("The job ended before --preempt took the slice away. Choose a shorter time.")
-        if self._preempted and code not in (0, 130):
-            timer.join()
+            preemption.finish()
+        if preemption.is_wanted and not preemption.has_happened:
+            terminal.warn(preemption.describe_miss())
+        if preemption.has_happened and code not in (0, 130):
             session = open_session(workspace, cached=False)
             records = session.handle.records
             saved = records and records.has_output(plan.job.name)
             Watcher(session, once=True).run()
-            code = self._follow(workspace)
+            code = self._follow(workspace, _print_without_noise)
             if not saved:
                 terminal.warn("The job had saved nothing in $TPUSTACK_OUTPUT when preempted, so it started over.")
         return code
 
-    def _preempt(self, cloud: Rehearsal) -> None:
-        self._preempted = True
-        terminal.note("Taking the slice away, as a preemption would.")
-        cloud.control("preempt", notice=_NOTICE)
-
-    def _follow(self, workspace: Workspace) -> int:
+    def _follow(self, workspace: Workspace, sink: Sink) -> int:
         """Show the job's output until it ends or its slice is lost. Returns its exit code."""
         session = open_session(workspace, cached=False)
         try:
@@ -252,12 +249,12 @@ class Twin:
             desired = overview.desired
             if desired and desired.has_queue:
                 with pod:
-                    return _follow_queue(session.handle, pod, desired.jobs)
+                    return _follow_queue(session.handle, pod, desired.jobs, sink)
             assert overview.attempt
             with pod:
                 started = overview.attempt if overview.attempt.started else None
                 attempt = started or follow.wait_for_start(pod, overview.attempt.job)
-                ended = follow.follow_logs(session.handle, pod, attempt, _print_without_noise)
+                ended = follow.follow_logs(session.handle, pod, attempt, sink)
         except SliceLostError as error:
             stored = follow.ended_by_itself(session.handle)
             terminal.note(stored.describe() if stored else str(error))
@@ -298,12 +295,12 @@ class Twin:
                 time.sleep(0.05)
 
 
-def _follow_queue(handle: StackHandle, pod: Pod, jobs: list[Job]) -> int:
+def _follow_queue(handle: StackHandle, pod: Pod, jobs: list[Job], sink: Sink) -> int:
     """Show one job after another. Returns the exit code of the first that failed."""
     codes = []
     for job in jobs:
         try:
-            ended = follow.follow_logs(handle, pod, follow.wait_for_start(pod, job), _print_without_noise)
+            ended = follow.follow_logs(handle, pod, follow.wait_for_start(pod, job), sink)
         except SliceLostError:
             raise
         except TpustackError as error:
