@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -14,7 +13,6 @@ from tpustack.config import catalog, names
 from tpustack.config.document import MAX_BYTES, Document
 from tpustack.config.stack import StackConfig
 from tpustack.config.stack_file import PREFIX, Stack, read_stack, stack_names, stack_path
-from tpustack.control.plan import make_plan
 from tpustack.core.errors import ConfigError, TpustackError
 from tpustack.core.files import (
     EXAMPLE_FOLDER,
@@ -22,21 +20,17 @@ from tpustack.core.files import (
     REPOSITORY_FOLDER,
     is_project,
     places_of_a_project,
-    project_root,
 )
 from tpustack.core.progress import Progress
 from tpustack.project import backend, scaffold
-from tpustack.project.binary import NoEngineError, find_pulumi, link_into_environment
-from tpustack.project.detect import detect_workload
+from tpustack.project.binary import NoEngineError, link_into_environment
 from tpustack.project.gcloud import flag_of, translate
 from tpustack.project.gcloud_flags import Translation
-from tpustack.project.stack_text import stack_text, yaml_text
+from tpustack.project.next_steps import next_steps
+from tpustack.project.own_workload import OwnWorkload, describe_own_workload, report_workload
+from tpustack.project.stack_text import stack_text
 from tpustack.project.workspace import TWIN_SUFFIX, Workspace, is_fresh_clone
 
-_ABOUT_OUTPUT = """\
-# Save to and resume from $TPUSTACK_OUTPUT, which is a gs:// URL on a TPU. For open() and torch.save, set
-# `mount: true` under tpustack:bucket in the stack file, and use the folder $TPUSTACK_OUTPUT_DIR.
-"""
 _ROOM_TO_SPARE = 1024  # in a stack file, for its first line and for what Pulumi adds
 _KEY = re.compile(r"the new stack(?=: tpustack:(\w+\.\w+))")
 
@@ -60,14 +54,6 @@ class Created:
     next_steps: list[list[str]]  # a command, and a comment on it
 
 
-@dataclass(frozen=True)
-class _OwnWorkload:
-    name: str
-    text: str
-    summary: str
-    doubts: list[str]
-
-
 def initialise(folder: Path | None, stack: str | None, choices: Choices, progress: Progress) -> Created:
     root = _choose_folder(folder, EXAMPLE_FOLDER if choices.run is None else REPOSITORY_FOLDER)
     workspace = Workspace(root, stack or _usual_stack(root, choices))
@@ -76,7 +62,9 @@ def initialise(folder: Path | None, stack: str | None, choices: Choices, progres
     path = stack_path(root, workspace.name)
     if path.exists() and (any(astuple(choices)) or choices.run is not None):
         raise TpustackError(f"{os.path.relpath(path)} exists already. Edit it, or name another stack with -s.")
-    own = None if choices.run is None else _own_workload(workspace, choices.run, choices)
+    if choices.run is not None and choices.workload:
+        raise TpustackError("--run writes a workload, and --workload names one that exists. Give one of the two.")
+    own = None if choices.run is None else describe_own_workload(workspace, choices.run)
     wanted = None if path.exists() else _stack_keys(root, choices, own)
     try:
         return _create(workspace, wanted, own, progress)
@@ -111,32 +99,7 @@ def _usual_stack(root: Path, choices: Choices) -> str:
     return existing[0]
 
 
-def _own_workload(workspace: Workspace, command: str, choices: Choices) -> _OwnWorkload:
-    """Describe the code in the current folder as a workload."""
-    if choices.workload:
-        raise TpustackError("--run writes a workload, and --workload names one that exists. Give one of the two.")
-    if not command.strip():
-        raise TpustackError("--run needs the command that trains, such as: --run 'python train.py'")
-    root, code = workspace.root, Path.cwd()
-    if root.name == REPOSITORY_FOLDER and code.is_relative_to(root):
-        code = root.parent
-    workloads = root / "workloads"
-    stem = names.slug(code.name, 30) or "job"
-    name = next(
-        (each for each in (stem, names.slug(f"{stem}-{workspace.name}")) if not (workloads / each).exists()), None
-    )
-    if not name:
-        raise TpustackError(f"The workload {stem} exists already. Name it with --workload, or choose another -s.")
-    found = detect_workload(code)
-    keys = {**found.keys, "code": os.path.relpath(code, workloads / name), "run": command}
-    text = scaffold.schema_line("../../schemas/workload.json") + yaml_text(keys) + _ABOUT_OUTPUT
-    summary = ", ".join(
-        f"{key} {value if isinstance(value, str) else ' '.join(value)}" for key, value in found.keys.items()
-    )
-    return _OwnWorkload(name, text, summary, found.doubts)
-
-
-def _stack_keys(root: Path, choices: Choices, own: _OwnWorkload | None) -> Translation:
+def _stack_keys(root: Path, choices: Choices, own: OwnWorkload | None) -> Translation:
     """Return the new stack's keys, validated first so that a mistake leaves no file behind."""
     start = {"tpustack:tpu": {"accelerator": "v5litepod-16", "zone": None, "capacity": _usual_capacity(choices)}}
     wanted = Translation(start) if choices.gcloud is None else translate(choices.gcloud)
@@ -207,7 +170,7 @@ def _workload(root: Path, name: str) -> str:
     raise TpustackError(f"--workload {name}: no workload.yaml is there. Leave the option out to get an example.")
 
 
-def _create(workspace: Workspace, wanted: Translation | None, own: _OwnWorkload | None, progress: Progress) -> Created:
+def _create(workspace: Workspace, wanted: Translation | None, own: OwnWorkload | None, progress: Progress) -> Created:
     root = workspace.root
     kept = next(folder for folder in (root, *root.parents) if folder.exists())
     extras = [path for path in (root / ".venv", root / "stacks") if not os.path.lexists(path)]
@@ -232,19 +195,9 @@ def _create(workspace: Workspace, wanted: Translation | None, own: _OwnWorkload 
     if not (root / ".venv" / "bin" / "pulumi-resource-tpustack").exists():
         progress.warn(f"Pulumi runs {root / '.venv'}, which lacks tpustack. Install it there.")
     if own:
-        _report_workload(workspace, own, progress)
+        report_workload(workspace, own, progress)
     empty_passphrase = exists is not None and backend.select_or_create(workspace, exists)
-    return Created(written, _next_steps(workspace, exists is not None, empty_passphrase))
-
-
-def _report_workload(workspace: Workspace, own: _OwnWorkload, progress: Progress) -> None:
-    progress.note(f"Workload {own.name}: {own.summary}.")
-    for doubt in own.doubts:
-        progress.warn(doubt)
-    try:
-        make_plan(workspace.root, read_stack(workspace.root, workspace.name))
-    except ConfigError as error:
-        progress.warn(f"The workload needs an edit before it runs: {error}")
+    return Created(written, next_steps(workspace, exists is not None, empty_passphrase))
 
 
 def _find_stack(workspace: Workspace, progress: Progress) -> bool | None:
@@ -268,44 +221,3 @@ def _write_stack(workspace: Workspace, wanted: Translation, is_example: bool, pr
     if wanted.dropped:
         progress.warn(f"Not carried over, since no key holds them: {', '.join(wanted.dropped)}.")
     return written + scaffold.write_new(path.parent, {path.name: text})
-
-
-def _is_on_path() -> bool:
-    """Whether a plain `pulumi` is the CLI that we chose, and not one that is too old."""
-    found = shutil.which("pulumi")
-    return found is not None and Path(found).resolve() == find_pulumi()
-
-
-def _is_found(root: Path) -> bool:
-    """Whether tpustack's commands find the project from the current folder."""
-    with suppress(ConfigError):
-        return project_root() == root
-    return False
-
-
-def _next_steps(workspace: Workspace, has_engine: bool, empty_passphrase: bool) -> list[list[str]]:
-    stack = read_stack(workspace.root, workspace.name)
-    google = stack.config.target == "gcp"
-    cost = stack.config.tpu.hourly_cost
-    price = f", at about ${cost:,.2f} per hour" if cost and google else ""
-    rehearse = "tpustack rehearse" if has_engine else f"tpustack rehearse -s {workspace.name}"
-    is_inside, is_found = workspace.root in (Path.cwd(), *Path.cwd().parents), _is_found(workspace.root)
-    go_there = f"cd {shlex.quote(os.path.relpath(workspace.root))}"
-    steps = [
-        (not is_found, go_there, ""),
-        (True, rehearse, "trains on this machine, for free"),
-        (is_found and not is_inside, go_there, "pulumi runs there"),
-        (has_engine and not _is_on_path(), "source .venv/bin/activate", "puts pulumi on your PATH"),
-        (not has_engine, f"tpustack init -s {workspace.stack}", "again, once Pulumi is installed"),
-        (empty_passphrase, "export PULUMI_CONFIG_PASSPHRASE=", "with no terminal to ask on, it was left empty"),
-        (not stack.project, "pulumi config set gcp:project PROJECT", "names your Google Cloud project"),
-        (
-            stack.config.tpu.capacity == "spot" and not stack.config.keeper,
-            "pulumi config set tpustack:keeper true",
-            "optional: recovers with your laptop shut, for $5 to $10 a month",
-        ),
-        (google, "tpustack doctor", "checks credentials, permissions and the zone"),
-        (True, "pulumi up", f"gets the {stack.config.tpu.accelerator}{price}, and starts the job"),
-        (True, "pulumi destroy", "gives it back"),
-    ]
-    return [[command, why and f"# {why}"] for needed, command, why in steps if needed]

@@ -19,7 +19,6 @@ from tpustack.control.queue import count_jobs, queue_in_bucket
 from tpustack.control.recovery import nodes_of
 from tpustack.core.apis import TPU
 from tpustack.core.codec import FORMAT
-from tpustack.core.digests import digest_of
 from tpustack.core.durations import STOP_GRACE, format_duration
 from tpustack.core.errors import CancelledError, SliceLostError, TpustackError
 from tpustack.core.pod import PodInfo
@@ -34,23 +33,12 @@ from tpustack.provider.lifecycle import (
     has_unknowns,
     unknown_keys,
 )
+from tpustack.provider.slice_changes import changed_hardware, script_digest, settings_digest
 from tpustack.provider.slice_state import Marks, SliceInputs, SliceState
 from tpustack.store.desired import change_desired
 from tpustack.store.format1 import disarm_old_timers
 
 _BRIEFLY = 10
-
-
-def _settings(new: SliceInputs) -> str:
-    """Return a digest of what can change on a live slice."""
-    price = [] if new.tpu.price is None else [new.tpu.price]
-    others = [new.declared_digest, new.prices] if new.tpu.fallback else []
-    access = (new.network.access, new.network.os_login, new.impersonate)
-    return digest_of(new.tpu.labels, new.tpu.tags, *access, new.bucket, *price, *others)
-
-
-def _script_digest(new: SliceInputs) -> str | None:
-    return new.tpu.startup_script and digest_of(new.tpu.startup_script)
 
 
 class Slice(Lifecycle):
@@ -108,7 +96,7 @@ class Slice(Lifecycle):
         # After the look at the slice: it writes this record before it deletes itself.
         if release := self._release(old):
             return self._diff_released(old, new, release)
-        if changed := self._changed_hardware(old, new, status):
+        if changed := changed_hardware(old, new, status):
             self.progress.warn(f"The TPU is replaced, because these changed: {', '.join(changed)}.")
             self._warn_of_the_queue(old, status, is_kept=old.bucket == new.bucket)
             return Change(["tpu"], replace=True)
@@ -121,7 +109,7 @@ class Slice(Lifecycle):
                 "This slice was requested with a keeper. With none, maintenance would leave nothing on it that applies "
                 "job.ttl, job.idle or job.teardown. `pulumi up --replace '**:Slice::*'` gets one that has a timer."
             )
-        if old.startup_script != _script_digest(new):
+        if old.startup_script != script_digest(new):
             self.progress.warn("tpu.startup_script runs only at boot, so the edit applies to the next slice.")
         if not (self._describes(old, status) or self._is_awaited(old, status)) or self._is_suspended(old):
             return Change(["status"])
@@ -129,7 +117,7 @@ class Slice(Lifecycle):
             return Change(["keeper"])
         if old.format != FORMAT:
             return Change(["format"])
-        is_same = (old.settings, old.apis, old.hardware) == (_settings(new), new.apis, new.hardware())
+        is_same = (old.settings, old.apis, old.hardware) == (settings_digest(new), new.apis, new.hardware())
         return Change([] if is_same else ["tpu", "network"])
 
     @staticmethod
@@ -155,24 +143,6 @@ class Slice(Lifecycle):
             return Change(["keeper"])
         return Change([] if old.status == "released" else ["status"])
 
-    def _changed_hardware(self, old: SliceState, new: SliceInputs, status: SliceStatus) -> list[str]:
-        option = None if status.lost else new.option_of(status)
-        if option and option.tpu.runtime in (None, status.runtime):
-            return []
-        wanted = new.hardware()
-        changed = [
-            key for key in sorted(wanted.keys() | old.hardware.keys()) if wanted.get(key) != old.hardware.get(key)
-        ]
-        # The runtime of a lost slice may have been that of a fallback.
-        is_comparable = not (status.lost and new.tpu.fallback)
-        if is_comparable and new.tpu.runtime not in (None, old.runtime if status.lost else status.runtime):
-            changed.append("runtime")
-        if not status.lost and status.zone not in new.tpu.zone:
-            changed.append("zone")
-        if not changed and old.queued and not status.lost and not option:
-            changed.append("fallback")
-        return changed
-
     def preview(self, state: Properties | None, inputs: Properties) -> Properties:
         if not state or has_unknowns(inputs):
             return {}
@@ -197,7 +167,7 @@ class Slice(Lifecycle):
             runtime=old.runtime if old else new.tpu.runtime_version,
             **(old.model_dump(include={"zone", "marks", "pod", "release", "os_login"}) if old else {}),
         )
-        current.startup_script = old.startup_script if old else _script_digest(new)
+        current.startup_script = old.startup_script if old else script_digest(new)
         handle = self.handle(new, new.tpu.create, new.private_key)
         # A failure in either leaves the state as it was, so the next `up` tries again.
         if new.keeper:
@@ -263,7 +233,7 @@ class Slice(Lifecycle):
         backend, known = handle.backend, PodInfo.load(current.pod) if current.pod else None
         is_new = not known or backend.observe(known.zone, new.name).node_ids != known.node_ids
         if is_new:
-            current.pod, current.startup_script, known = {}, _script_digest(new), None
+            current.pod, current.startup_script, known = {}, script_digest(new), None
             if new.tpu.create != "existing":
                 access.check_network(backend, new)
             if backend.buys and locate(backend, new.name, new.known_zones).lost:
@@ -300,7 +270,7 @@ class Slice(Lifecycle):
     def _leave_to_keeper(self, handle: StackHandle, new: SliceInputs, current: SliceState, zone: str | None) -> None:
         status = SliceStatus(Phase.QUEUED, "")
         current.os_login = current.os_login or access.uses_os_login(handle.backend, new, status)
-        current.status, current.zone, current.pod, current.settings = "requested", zone, {}, _settings(new)
+        current.status, current.zone, current.pod, current.settings = "requested", zone, {}, settings_digest(new)
         self.progress.status(f"{new.name} is requested in {zone}")
 
     def _get_in(
@@ -338,7 +308,7 @@ class Slice(Lifecycle):
             self.progress.note(f"The slice is a {info.accelerator} in {info.zone}, from tpu.fallback.{terms}")
         workers = "1 worker" if len(info.workers) == 1 else f"{len(info.workers)} workers"
         self.progress.status(f"{workers} ready in {info.zone}")
-        current.status, current.settings = "ready", _settings(new)
+        current.status, current.settings = "ready", settings_digest(new)
 
     def _last_words(self, error: TpustackError, handle: StackHandle, buyer: Buyer) -> str:
         """Cancel a request that would wait for ever with nobody to see it granted, and say what is left."""
