@@ -1,8 +1,8 @@
 """Draws the screen of `status --watch`: the report, each worker's load over time, and the latest lines."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
 
+from tpustack.cli.chip_load import ChipLoad, load_of
 from tpustack.cli.output import table, terminal
 from tpustack.cli.report import render
 from tpustack.control.status import Json
@@ -13,16 +13,9 @@ _MOST_WORKERS = 8
 _COLUMNS_BESIDE_BARS = 34
 
 
-@dataclass(frozen=True)
-class _Sample:
-    duty: float  # the mean of a worker's devices, from 0 to 1
-    memory: int  # the most that one of them uses
-    total_memory: int
-
-
 class LiveView:
     def __init__(self) -> None:
-        self._history: dict[int, deque[_Sample | None]] = defaultdict(lambda: deque(maxlen=_MOST_SAMPLES))
+        self._history: dict[int, deque[ChipLoad | None]] = defaultdict(lambda: deque(maxlen=_MOST_SAMPLES))
 
     def draw(self, report: Json, columns: int, rows: int) -> list[str]:
         """Take in the newest report, and return lines that fit the screen."""
@@ -39,7 +32,7 @@ class LiveView:
         if not report["workers"]:  # the next slice's workers are others
             self._history.clear()
         for worker in report["workers"]:
-            self._history[worker["worker"]].append(_sample_of(worker["chips"]))
+            self._history[worker["worker"]].append(load_of(worker["chips"]))
 
     def _load(self, columns: int) -> list[str]:
         """Draw the least busy workers, since a straggler is what one looks for."""
@@ -55,14 +48,7 @@ class LiveView:
         return lines
 
 
-def _sample_of(chips: list[Json]) -> _Sample | None:
-    if not chips:
-        return None
-    duty = sum(chip["duty_cycle_pct"] for chip in chips) / len(chips) / 100
-    return _Sample(duty, max(chip["memory_usage"] for chip in chips), chips[0]["total_memory"])
-
-
-def _load_row(worker: int, samples: list[_Sample | None]) -> list[str]:
+def _load_row(worker: int, samples: list[ChipLoad | None]) -> list[str]:
     now = samples[-1]
     return [
         str(worker),
@@ -74,7 +60,9 @@ def _load_row(worker: int, samples: list[_Sample | None]) -> list[str]:
 
 
 def _bar(share: float) -> str:
-    return _BARS[sum(share >= step / len(_BARS) for step in range(1, len(_BARS)))]
+    if not share > 0:  # or not a number
+        return _BARS[0]
+    return _BARS[-1] if share >= 1 else _BARS[int(share * len(_BARS))]
 
 
 def _latest_lines(workers: list[Json]) -> list[str]:

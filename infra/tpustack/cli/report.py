@@ -2,6 +2,7 @@
 
 import shutil
 
+from tpustack.cli.chip_load import load_of
 from tpustack.cli.output import table
 from tpustack.control.status import Json
 from tpustack.core.durations import format_duration
@@ -61,14 +62,12 @@ def _worker_rows(workers: list[Json]) -> list[list[str]]:
 def _group_row(group: list[Json]) -> list[str]:
     ranges = worker_ranges([worker["worker"] for worker in group])
     free = [worker["free_bytes"] for worker in group if worker["free_bytes"] is not None]
-    chips = [chip for worker in group for chip in worker["chips"]]
+    load = load_of([chip for worker in group for chip in worker["chips"]])
     return [
         ranges if len(ranges) <= 24 else f"{ranges[:16].rpartition(',')[0]},... ({len(group)})",
         group[0]["state"],
         f"{min(free) / 2**30:.1f} GiB" if free else "-",
-        f"{max(c['memory_usage'] for c in chips) / 2**30:.1f}/{chips[0]['total_memory'] / 2**30:.0f} GiB"
-        if chips
-        else "-",
-        f"{sum(chip['duty_cycle_pct'] for chip in chips) / len(chips):.0f}%" if chips else "-",
+        f"{load.memory / 2**30:.1f}/{load.total_memory / 2**30:.0f} GiB" if load else "-",
+        f"{load.duty:.0%}" if load else "-",
         "".join(filter(str.isprintable, max((worker["last_line"] for worker in group), key=len))),
     ]

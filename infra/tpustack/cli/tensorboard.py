@@ -1,7 +1,6 @@
 """tpustack tensorboard"""
 
 import importlib.util
-import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import typer
 
 from tpustack.cli.options import OfOption, ProjectOption, StackOption
 from tpustack.cli.output import terminal
+from tpustack.cli.signals import exit_on_termination
 from tpustack.cli.sources import Source, open_source
 from tpustack.control import event_files
 from tpustack.control.event_files import Mirror
@@ -42,8 +42,7 @@ def tensorboard(
             f"TensorBoard is the optional extra tpustack[tensorboard]. Run: {sys.executable} -m pip install tensorboard"
         )
     source, chosen = open_source(stack, of, project, cached=False), _free_port(port)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that TensorBoard and the copies go too
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    exit_on_termination()  # so that TensorBoard and the copies go too
     with tempfile.TemporaryDirectory(prefix="tpustack-tensorboard-") as folder:
         update, pause = _updater(source, pattern, Mirror(Path(folder), terminal.warn))
         terminal.status("copying event files")
