@@ -1,7 +1,6 @@
 """The IAP tunnel, against the installed gcloud's own code."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.gcloud import Gcloud
+from support.gcloud import Gcloud, sdk_folder
 from support.waiting import need, until
 from tpustack import targets
 from tpustack.core.errors import TpustackError
@@ -37,7 +36,7 @@ def test_gclouds_own_stdin_class_outlasts_a_reader_that_pauses(cloud, tmp_path, 
     need("gcloud")
     for name, value in Gcloud(cloud, tmp_path).env.items():
         monkeypatch.setenv(name, value)
-    library = Path(shutil.which("gcloud")).resolve().parents[1] / "lib"
+    library = sdk_folder() / "lib"
     tunnel = Tunnel([sys.executable, "-IS", "-c", THROUGH_GCLOUDS_CLASS, str(library), str(tmp_path / "begun")], None)
     try:
         tunnel.settimeout(60)

@@ -1,17 +1,14 @@
 """`init --from-gcloud`: what a pasted command becomes."""
 
 import runpy
-import shutil
 import subprocess
 import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies
 
-from support.gcloud import Gcloud
-from support.waiting import need
+from support.gcloud import Gcloud, sdk_folder
 from tpustack.capacity.cloud_tpu_bodies import request_body
 from tpustack.capacity.spec import Policy, SliceSpec
 from tpustack.config.stack_file import read_stack, stack_path
@@ -133,9 +130,7 @@ def test_a_value_that_a_sourced_file_could_change_is_doubted():
 
 
 def test_every_flag_of_the_installed_gcloud_is_known_with_its_kind():
-    need("gcloud")
-    sdk = Path(shutil.which("gcloud")).resolve().parents[1]
-    tree = runpy.run_path(str(sdk / "data/cli/gcloud_completions.py"))["STATIC_COMPLETION_CLI_TREE"]
+    tree = runpy.run_path(str(sdk_folder() / "data/cli/gcloud_completions.py"))["STATIC_COMPLETION_CLI_TREE"]
     flags = dict(tree["flags"])
     for track in filter(None, (tree, tree["commands"].get("alpha"))):
         for group in ("tpu-vm", "queued-resources"):
@@ -324,9 +319,7 @@ INSTANCE = "gcloud compute instances create mine --zone=us-east5-a --machine-typ
 
 
 def test_every_flag_of_instances_create_is_known_with_its_kind():
-    need("gcloud")
-    sdk = Path(shutil.which("gcloud")).resolve().parents[1]
-    tree = runpy.run_path(str(sdk / "data/cli/gcloud_completions.py"))["STATIC_COMPLETION_CLI_TREE"]
+    tree = runpy.run_path(str(sdk_folder() / "data/cli/gcloud_completions.py"))["STATIC_COMPLETION_CLI_TREE"]
     switches, with_value = (text.split() for text in INSTANCE_FLAGS)
     for track in filter(None, (tree, tree["commands"].get("alpha"), tree["commands"].get("beta"))):
         for flag, kind in track["commands"]["compute"]["commands"]["instances"]["commands"]["create"]["flags"].items():

@@ -2,9 +2,18 @@
 
 import getpass
 import os
+import shutil
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from support.waiting import need
+
+
+def sdk_folder():
+    need("gcloud")
+    return Path(shutil.which("gcloud")).resolve().parents[1]
 
 
 class Gcloud:
@@ -50,6 +59,9 @@ class Gcloud:
 
     def shell(self, line, **variables):
         """A command line as a user would paste it into bash."""
+        # conda-forge's build has none, and gcloud would try to download them.
+        if line.startswith("gcloud alpha") and not (sdk_folder() / "lib/surface/alpha").is_dir():
+            pytest.skip("needs gcloud's alpha commands")
         return self._run(["bash", "-c", line], variables)
 
     def _run(self, command, variables):

@@ -29,17 +29,17 @@ _GLOBAL_FLAGS = (
     "credential-file-override flags-file flatten format http-timeout impersonate-service-account project trace-token "
     "verbosity"
 )
-# Every flag of `tpu-vm create` and `queued-resources create` in gcloud 528, on any track.
+# Every flag of `tpu-vm create` and `queued-resources create` in gcloud 528 and 588, on any track.
 SWITCHES = (
     "spot preemptible reserved best-effort guaranteed internal-ips shielded-secure-boot autocheckpoint-enabled "
     + _GLOBAL_SWITCHES
 )
 FLAGS_WITH_VALUE = (
-    "accelerator-type boot-disk data-disk description labels max-run-duration metadata metadata-from-file "
+    "accelerator-type boot-disk data-disk description image labels max-run-duration metadata metadata-from-file "
     "min-duration network network-config node-count node-id node-prefix provisioning-model queue-count range "
     "reservation reservation-host-folder reservation-host-organization reservation-host-project runtime-version "
-    "scopes service-account subnetwork tags topology type valid-after-duration valid-after-time "
-    "valid-until-duration valid-until-time version workload-type zone " + _GLOBAL_FLAGS
+    "scopes service-account subnetwork tags topology type valid-after-duration valid-after-time valid-until-duration "
+    "valid-until-time version workload-type zone " + _GLOBAL_FLAGS
 )
 INSTANCE_FLAGS = (
     f"{gcloud_instance.SWITCHES} {_GLOBAL_SWITCHES}",

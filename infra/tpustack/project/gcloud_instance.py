@@ -15,34 +15,37 @@ from tpustack.project.gcloud_flags import (
     without_empty,
 )
 
-# With gcloud's global flags, every flag of the command in gcloud 528, on any track.
+# With gcloud's global flags, every flag of the command in gcloud 528 and 588, on any track.
 SWITCHES = (
     "boot-disk-auto-delete can-ip-forward confidential-compute custom-extensions deletion-protection "
     "enable-display-device enable-nested-virtualization enable-uefi-networking enable-watchdog-timer "
-    "erase-windows-vss-signature graceful-shutdown preemptible public-dns public-ptr require-csek-key-create "
-    "restart-on-failure shielded-integrity-monitoring shielded-secure-boot shielded-vtpm "
-    "no-address no-public-ptr-domain no-scopes no-service-account"
+    "erase-windows-vss-signature expose-host-topology graceful-shutdown identity-certificate latency-tolerant "
+    "no-address no-public-ptr-domain no-scopes no-service-account preemptible public-dns public-ptr "
+    "require-csek-key-create restart-on-failure shielded-integrity-monitoring shielded-secure-boot shielded-vtpm "
+    "skip-guest-os-shutdown"
 )
 FLAGS_WITH_VALUE = (
     "accelerator address availability-domain boot-disk-device-name boot-disk-interface boot-disk-kms-key "
-    "boot-disk-kms-keyring boot-disk-kms-location boot-disk-kms-project boot-disk-provisioned-iops "
-    "boot-disk-provisioned-throughput boot-disk-size boot-disk-type confidential-compute-type create-disk "
-    "csek-key-file custom-cpu custom-memory custom-vm-type description discard-local-ssds-at-termination-timestamp "
-    "disk external-ipv6-address external-ipv6-prefix-length graceful-shutdown-max-duration "
-    "host-error-timeout-seconds hostname image image-family image-family-scope image-project instance-kms-key "
-    "instance-kms-keyring instance-kms-location instance-kms-project instance-termination-action "
-    "internal-ipv6-address internal-ipv6-prefix-length ipv6-address ipv6-network-tier ipv6-prefix-length "
-    "ipv6-public-ptr-domain key-revocation-action-type labels local-nvdimm local-ssd local-ssd-recovery-timeout "
-    "machine-type maintenance-freeze-duration maintenance-interval maintenance-policy max-run-duration metadata "
-    "metadata-from-file min-cpu-platform min-node-cpu network network-interface network-interface-from-file "
-    "network-interface-from-json-string network-performance-configs network-tier node node-affinity-file node-group "
-    "node-project numa-node-count on-host-maintenance partner-metadata partner-metadata-from-file "
-    "performance-monitoring-unit post-key-revocation-action-type private-ipv6-google-access-type private-network-ip "
-    "provisioning-model public-ptr-domain reservation reservation-affinity resource-manager-tags resource-policies "
-    "scopes secure-tags service-account source-instance-template source-instant-snapshot source-machine-image "
-    "source-machine-image-csek-key-file source-snapshot source-snapshot-region stack-type subnet tags "
-    "termination-time threads-per-core turbo-mode visible-core-count zone "
-    "request-valid-for-duration"  # which later releases added, for flex-start
+    "boot-disk-kms-key-service-account boot-disk-kms-keyring boot-disk-kms-location boot-disk-kms-project "
+    "boot-disk-provisioned-iops boot-disk-provisioned-throughput boot-disk-size boot-disk-type "
+    "confidential-compute-type create-disk csek-key-file current-cpus current-memory custom-cpu custom-memory "
+    "custom-vm-type description discard-local-ssds-at-termination-timestamp disk external-ipv6-address "
+    "external-ipv6-prefix-length graceful-shutdown-max-duration host-error-timeout-seconds hostname identity "
+    "identity-type image image-family image-family-scope image-project instance-kms-key "
+    "instance-kms-key-service-account instance-kms-keyring instance-kms-location instance-kms-project "
+    "instance-termination-action internal-ipv6-address internal-ipv6-prefix-length ipv6-address ipv6-network-tier "
+    "ipv6-prefix-length ipv6-public-ptr-domain key-revocation-action-type labels local-nvdimm local-ssd "
+    "local-ssd-encryption-mode local-ssd-recovery-timeout machine-type maintenance-freeze-duration "
+    "maintenance-interval maintenance-policy max-run-duration metadata metadata-from-file min-cpu-platform "
+    "min-node-cpu network network-interface network-interface-from-file network-interface-from-json-string "
+    "network-performance-configs network-tier node node-affinity-file node-group node-project numa-node-count "
+    "on-host-maintenance partner-metadata partner-metadata-from-file performance-monitoring-unit "
+    "post-key-revocation-action-type preemption-notice-duration private-ipv6-google-access-type private-network-ip "
+    "provisioning-model public-ptr-domain request-valid-for-duration reservation reservation-affinity "
+    "resource-manager-tags resource-policies scopes secure-tags service-account source-instance-template "
+    "source-instant-snapshot source-machine-image source-machine-image-csek-key-file source-snapshot "
+    "source-snapshot-region stack-type subnet tags termination-time threads-per-core turbo-mode visible-core-count "
+    "vsock-mode windows-license-optimization-mode zone"
 )
 # What a TPU VM needs anyway, and tpustack sets by itself.
 _SET_FOR_YOU = (
