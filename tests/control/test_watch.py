@@ -161,6 +161,24 @@ def test_destroy_finds_a_slice_that_only_watch_knows_of(deployed, project, cloud
     assert deployed.held() == ([], [])
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_destroy_lets_the_job_save_on_a_slice_that_watch_bought(deployed, project, cloud, tmp_path, is_queued):
+    save = "sleep 1; echo saved >$TPUSTACK_ARTIFACTS/last-words; exit"
+    trainer = f"trap '{save}' TERM; touch {tmp_path}/ready.$TPUSTACK_ATTEMPT; sleep 600 & wait"
+    project.workload(run="true" if is_queued else trainer)
+    deployed.up()
+    if is_queued:
+        deployed.tpustack("submit", "--name", "queued", "--", trainer)
+    until((tmp_path / "ready.1").exists)
+    cloud.control("preempt")
+    deployed.tpustack("watch", "--once")
+    until((tmp_path / "ready.2").exists)
+    deployed.destroy()
+    assert "were not told" not in deployed.said
+    deployed.tpustack("fetch", "--name", "queued" if is_queued else "job", "--attempt", "2")
+    assert [path.read_text() for path in project.root.glob("fetched/*/worker-0/last-words")] == ["saved\n"]
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tpustack.control.agents import change_and_tell, ensure_agents, greet, needs_agent, read_desired
 from tpustack.control.handle import StackHandle
 from tpustack.core.channel import ConnectionLostError, UnreachableError
-from tpustack.core.errors import TpustackError
+from tpustack.core.errors import SliceLostError, TpustackError
 from tpustack.core.protocol import AWAIT_UPLOADS, SET_DESIRED, STOP_HERE, STOP_JOB, AskUploads, SetDesired, Stop
 from tpustack.core.records import Attempt, Desired, Intent
 from tpustack.core.workers import WorkersError
@@ -65,11 +65,37 @@ def withdraw_jobs(handle: StackHandle, pod: Pod | None, grace: float) -> None:
         desired = _change_in_bucket(handle, _without_launched_jobs)
     except TpustackError as error:
         handle.progress.status(f"the bucket was not told: {error}")
+    if not pod:
+        return
     try:
-        if pod:
-            _withdraw_on_workers(handle, pod, grace, desired)
+        _withdraw_on_workers(handle, pod, grace, desired)
     except TpustackError as error:
-        handle.progress.status(f"the workers were not told: {error}")
+        _say_not_told(pod, error)
+
+
+def stop_withdrawn_job(pod: Pod, grace: float, desired: Desired) -> None:
+    """End the job that runs, which the desired record no longer lists. A failure to reach the workers is only shown."""
+    try:
+        _stop_and_warn(pod, grace, desired)
+    except TpustackError as error:
+        _say_not_told(pod, error)
+
+
+def _stop_and_warn(pod: Pod, grace: float, desired: Desired | None) -> None:
+    last = stop_on_workers(pod, grace, desired)
+    if last and last.ending and last.ending.unsaved:
+        pod.progress.warn(last.describe())
+
+
+def _say_not_told(pod: Pod, error: TpustackError) -> None:
+    """Show the error, unless it is only that the slice has gone. Its addresses may be another's by now."""
+    try:
+        pod.require_alive()
+    except SliceLostError:
+        return
+    except TpustackError:
+        pass  # the first error says more
+    pod.progress.status(f"the workers were not told: {error}")
 
 
 def _withdraw_on_workers(handle: StackHandle, pod: Pod, grace: float, desired: Desired | None) -> None:
@@ -79,9 +105,7 @@ def _withdraw_on_workers(handle: StackHandle, pod: Pod, grace: float, desired: D
         overview = ensure_agents(handle, pod)
     listed = desired or (overview.desired if overview else None) or Desired()
     if not _without_launched_jobs(listed).jobs:
-        last = stop_on_workers(pod, grace, desired)
-        if last and last.ending and last.ending.unsaved:
-            handle.progress.warn(last.describe())
+        _stop_and_warn(pod, grace, desired)
     elif desired:  # worker 0 ends a job that is no longer listed, and goes on with the queue
         pod.ask(SET_DESIRED, SetDesired(desired))
     if overview and not handle.records:
@@ -96,7 +120,7 @@ def set_queue_aside(handle: StackHandle, pod: Pod, grace: float, desired: Desire
             handle.records.retrying_for(_BUCKET_WAIT).save_ending(attempt)
         _await_uploads(pod)
     except TpustackError as error:
-        handle.progress.status(f"the workers were not told: {error}")
+        _say_not_told(pod, error)
 
 
 def _await_uploads(pod: Pod) -> None:

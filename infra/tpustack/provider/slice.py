@@ -14,12 +14,12 @@ from tpustack.capacity.spec import SliceSpec
 from tpustack.capacity.sweep import sweep
 from tpustack.control import slices
 from tpustack.control.follow_keeper import prove_keeper
-from tpustack.control.handle import StackHandle, briefly
+from tpustack.control.handle import StackHandle
 from tpustack.control.queue import count_jobs, queue_in_bucket
 from tpustack.control.recovery import nodes_of
 from tpustack.core.apis import TPU
 from tpustack.core.codec import FORMAT
-from tpustack.core.durations import STOP_GRACE, format_duration
+from tpustack.core.durations import format_duration
 from tpustack.core.errors import CancelledError, SliceLostError, TpustackError
 from tpustack.core.pod import PodInfo
 from tpustack.core.records import Intent, Limits, Release, Teardown
@@ -34,6 +34,7 @@ from tpustack.provider.lifecycle import (
     unknown_keys,
 )
 from tpustack.provider.slice_changes import changed_hardware, script_digest, settings_digest
+from tpustack.provider.slice_shutdown import end_jobs, learn_workers
 from tpustack.provider.slice_state import Marks, SliceInputs, SliceState
 from tpustack.store.desired import change_desired
 from tpustack.store.format1 import disarm_old_timers
@@ -340,13 +341,8 @@ class Slice(Lifecycle):
         return old.model_dump()
 
     def _adopt(self, old: SliceState, spec: SliceInputs, status: SliceStatus) -> None:
-        from tpustack.control.roll_call import number_workers
-
-        handle = self.handle(old, spec.tpu.create, spec.private_key)
-        known = PodInfo.load(old.pod) if old.pod else None
-        user = known.user if known else access.login_user(handle.backend, spec, old.os_login)
         try:
-            info = number_workers(handle, access.describe_pod(handle.backend, spec, status, user), known)
+            info = learn_workers(self.handle(old, spec.tpu.create, spec.private_key), old, spec, status)
         except WorkersError as error:
             self.progress.warn(f"The slice's workers cannot be reached yet, so `pulumi up` adopts it. {error}")
             old.status = "lost"
@@ -358,11 +354,8 @@ class Slice(Lifecycle):
         old = SliceState.load(state, "Slice's state")
         handle = replace(self._handle(old), apis=[*dict.fromkeys([*old.apis, *inputs.get("apis", [])])])
         desired = slices.suspend_buying(handle)
-        if desired and desired.has_queue and old.pod:
-            from tpustack.control.stop import set_queue_aside
-
-            with briefly(replace(handle, private_key=inputs["private_key"])).open_pod(PodInfo.load(old.pod)) as pod:
-                set_queue_aside(handle, pod, STOP_GRACE, desired)
+        if desired:
+            end_jobs(replace(handle, private_key=inputs.get("private_key", "")), old, inputs, desired)
         if old.queued:
             self._give_back(handle, old, inputs.get("known_zones", []))
         try:

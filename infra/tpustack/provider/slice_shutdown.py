@@ -1,0 +1,49 @@
+"""Ends the job on a slice that is about to be deleted, even one that `watch` or a keeper bought after the last `up`."""
+
+from tpustack.capacity import access
+from tpustack.capacity.backend import Phase, SliceStatus
+from tpustack.capacity.locate import is_current, locate
+from tpustack.capacity.spec import SliceSpec
+from tpustack.control.handle import StackHandle, briefly
+from tpustack.core.apis import TPU
+from tpustack.core.durations import STOP_GRACE
+from tpustack.core.errors import CancelledError, TpustackError
+from tpustack.core.pod import PodInfo
+from tpustack.core.records import Desired
+from tpustack.provider.lifecycle import Properties
+from tpustack.provider.slice_state import SliceState
+
+
+def learn_workers(handle: StackHandle, old: SliceState, spec: SliceSpec, status: SliceStatus) -> PodInfo:
+    """Return the workers of a ready slice that the state does not describe."""
+    from tpustack.control.roll_call import number_workers  # a `pulumi up` with nothing to do needs no SSH library
+
+    known = PodInfo.load(old.pod) if old.pod else None
+    user = known.user if known else access.login_user(handle.backend, spec, old.os_login)
+    return number_workers(handle, access.describe_pod(handle.backend, spec, status, user), known)
+
+
+def end_jobs(handle: StackHandle, old: SliceState, inputs: Properties, desired: Desired) -> None:
+    """Give the job its time to save, and its files their time to upload. Workers that do not answer are skipped."""
+    from tpustack.control.stop import set_queue_aside, stop_withdrawn_job
+
+    known, newer = PodInfo.load(old.pod) if old.pod else None, _newer_workers(briefly(handle), old, inputs)
+    if desired.has_queue and (info := newer or known):
+        with briefly(handle).open_pod(info) as pod:
+            set_queue_aside(handle, pod, STOP_GRACE, desired)
+    elif newer and not desired.jobs:  # `Job` has withdrawn it, and could tell only the slice that it knew
+        with briefly(handle).open_pod(newer) as pod:
+            stop_withdrawn_job(pod, STOP_GRACE, desired)
+
+
+def _newer_workers(handle: StackHandle, old: SliceState, inputs: Properties) -> PodInfo | None:
+    try:
+        status = locate(handle.backend, old.name, old.zones, old.zone if old.pod else None, old.pod.get("api", TPU))
+        if status.phase is not Phase.READY or (old.pod and is_current(handle.backend, status, PodInfo.load(old.pod))):
+            return None
+        return learn_workers(handle, old, SliceSpec.load(inputs, "Slice's inputs"), status)
+    except CancelledError:
+        raise
+    except TpustackError as error:
+        handle.progress.status(f"the workers were not found: {error}")
+        return None
