@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.waiting import until
 from tpustack.hooks.lines import LineMerger
 
 OUTPUTS = st.lists(
@@ -14,9 +15,9 @@ OUTPUTS = st.lists(
 
 
 class Screen:
-    def __init__(self, workers, window=3600):
+    def __init__(self, workers, window=3600, redraw_interval=3600):
         self.rows = []
-        self.merger = LineMerger(list(range(workers)), self._show, window)
+        self.merger = LineMerger(list(range(workers)), self._show, window, redraw_interval)
 
     def _show(self, workers, lines):
         self.rows += [(workers, line) for line in lines]
@@ -96,6 +97,33 @@ def test_unfinished_lines_and_progress_bars(pieces, lines):
         screen.merger.feed(0, piece)
     screen.merger.close()
     assert screen.of(0) == lines
+
+
+def test_a_progress_bar_is_shown_now_and_then_and_at_its_end():
+    screen = Screen(1)
+    for percent in range(100):
+        screen.merger.feed(0, b"\r%d%%" % percent)
+        screen.merger.tick()
+        if percent == 50:
+            screen.merger.feed(0, b"\r    \rsaved\n")  # as tqdm.write does
+    screen.merger.feed(0, b"\r100%\n")
+    screen.merger.close()
+    assert screen.of(0) == [b"0%", b"saved", b"100%"]
+
+
+def test_a_progress_bar_that_has_stopped_is_shown_as_it_stands():
+    screen = Screen(1, redraw_interval=0.2)
+    screen.merger.feed(0, b"\r1%\r2%")
+    screen.merger.feed(0, b"\r3%\r4%")
+    until(lambda: screen.merger.tick() or screen.of(0) == [b"1%", b"3%"])
+
+
+def test_a_traceback_merges_although_each_worker_has_another_home():
+    screen = Screen(2)
+    for worker in (0, 1):
+        screen.merger.feed(worker, b'  File "/w/%d/.tpustack/code/a.py"\nwrote /w/%d/a\n' % (worker, worker))
+    screen.merger.close()
+    assert [workers for workers, _ in screen.rows] == [[0, 1], [0], [1]]
 
 
 def test_a_gap_in_a_capped_log_is_named():

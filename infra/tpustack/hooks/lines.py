@@ -1,5 +1,6 @@
 """Turns many workers' output into one stream, in which a line that several printed appears once."""
 
+import math
 import re
 import threading
 import time
@@ -15,6 +16,8 @@ _STAMP = re.compile(
     rb"(?P<level>[IWEF]|(?:\[?[A-Z]{4,8}\]?[: ]+)?\[?)"
     rb"(?:\d{4} \d\d:\d\d:[\d.]+ +\d+ |(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?)"
 )
+# The folder above a worker's code and packages, which a traceback names and which may differ between workers.
+_HOME = re.compile(rb"/[^\s\"']{0,500}/\.tpustack/(?=code/|source/|venv/)")
 _COLOUR = re.compile(rb"\x1b\[[0-9;:]*m")
 
 Sink = Callable[[list[int], list[bytes]], None]  # workers, and lines that each of them printed
@@ -22,6 +25,8 @@ Sink = Callable[[list[int], list[bytes]], None]  # workers, and lines that each 
 
 def _likeness(line: bytes) -> bytes:
     """Return what two workers' lines must share to be shown as one."""
+    if b"/.tpustack/" in line:
+        line = _HOME.sub(b"\0", line)
     plain = _COLOUR.sub(b"", line) if b"\x1b" in line else line
     stamp = _STAMP.match(plain)
     return stamp["level"] + b"\0" + plain[stamp.end() :] if stamp else line
@@ -30,12 +35,15 @@ def _likeness(line: bytes) -> bytes:
 class LineMerger:
     """Holds a line for up to `window` seconds in case the others print it too. Each worker's order is kept."""
 
-    def __init__(self, workers: list[int], sink: Sink, window: float = 0.5) -> None:
+    def __init__(self, workers: list[int], sink: Sink, window: float = 0.5, redraw_interval: float = 5) -> None:
+        self._redraw_interval = redraw_interval
         self._sink = sink
         self._window = window
         # Each line's likeness, its time of arrival, and the line itself.
         self._queues: dict[int, deque[tuple[bytes, float, bytes]]] = {worker: deque() for worker in workers}
         self._partial = dict.fromkeys(workers, b"")
+        self._redrawn = dict.fromkeys(workers, -math.inf)  # when each worker's progress bar was last shown
+        self._unshown: dict[int, bytes] = {}  # its latest state, if that has not been shown
         self._offsets = dict.fromkeys(workers, 0)
         self._open = set(workers)
         self._held: Counter[bytes] = Counter()
@@ -55,13 +63,26 @@ class LineMerger:
             if offset is not None:
                 data = self._aligned(worker, data, offset)
             *lines, rest = (self._partial[worker] + data).split(b"\n")
-            if b"\r" in rest[:-1] or len(rest) > _LONGEST_LINE:  # a progress bar that redraws, or no line at all
-                shown, _, rest = rest.rpartition(b"\r") if b"\r" in rest[:-1] else (rest, b"", b"")
-                lines.append(shown)
+            if lines:
+                self._unshown.pop(worker, None)
+            if b"\r" in rest[:-1]:
+                drawn, _, rest = rest.rpartition(b"\r")
+                if state := drawn.rstrip(b"\r ").rpartition(b"\r")[2]:
+                    self._unshown[worker] = state
+            elif len(rest) > _LONGEST_LINE:
+                lines, rest = [*lines, rest], b""
             self._partial[worker] = rest
             self._hold(worker, lines)
+            self._show_progress_bar(worker)
             if self._held_bytes > _MOST_HELD_BYTES:
                 self._release(float("inf"))
+
+    def _show_progress_bar(self, worker: int) -> None:
+        """Make a line of a bar's latest state now and then. tqdm redraws ten times a second."""
+        now = time.monotonic()
+        if worker in self._unshown and now - self._redrawn[worker] >= self._redraw_interval:
+            self._redrawn[worker] = now
+            self._hold(worker, [self._unshown.pop(worker)])
 
     def _aligned(self, worker: int, data: bytes, offset: int) -> bytes:
         expected = self._offsets[worker]
@@ -85,12 +106,16 @@ class LineMerger:
 
     def end(self, worker: int) -> None:
         with self._lock:
-            self._hold(worker, [self._partial[worker]] if self._partial[worker] else [])
+            unshown = self._unshown.pop(worker, b"")
+            last = self._partial[worker] or unshown
+            self._hold(worker, [last] if last else [])
             self._partial[worker] = b""
             self._open.discard(worker)
 
     def tick(self) -> None:
         with self._lock:
+            for worker in list(self._unshown):
+                self._show_progress_bar(worker)
             self._release(time.monotonic() - self._window)
 
     def close(self) -> None:
