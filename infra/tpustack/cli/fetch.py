@@ -24,7 +24,7 @@ from tpustack.core.protocol import STATUS, AskStatus, SendFiles
 from tpustack.core.workers import name_workers
 from tpustack.hooks import transfer
 from tpustack.hooks.pod import Pod
-from tpustack.store.archive import download_artifacts
+from tpustack.store.archive import download_artifacts, download_output
 
 _ORIGIN_FILE = ".fetched-from"
 
@@ -41,18 +41,30 @@ def fetch(
         typer.Option(metavar="JOB", help="The artifacts of these jobs: a name, or a pattern such as 'lr-*'."),
     ] = None,
     attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The latest by default.")] = None,
+    output: Annotated[
+        bool, typer.Option("--output", help="Copy from $TPUSTACK_OUTPUT, such as checkpoints. PATH is within it.")
+    ] = False,
     of: OfOption = None,
     project: ProjectOption = None,
 ) -> None:
     """Copy files from every worker that has them. Artifacts that the workers no longer have come from the bucket."""
-    if path and (name is not None or attempt):
-        raise TpustackError("--name and --attempt choose artifacts, not a path. For another folder: fetch '' FOLDER")
+    if output and attempt:
+        raise TpustackError("All attempts of a job share one output folder. Leave out --attempt.")
+    if path and not output and (name is not None or attempt):
+        raise TpustackError(
+            "--name and --attempt choose artifacts, not a path. For another folder: fetch '' FOLDER. "
+            "For a checkpoint, add --output."
+        )
+    if path and "TPUSTACK_OUTPUT" in path:
+        raise TpustackError("For a file in the job's output, give its path within that folder, and add --output.")
     source, existed = open_source(stack, of, project), destination.exists()
     fetcher = _Fetcher(source, worker)
-    if path and not fetcher.pod:
+    if path and not (output or fetcher.pod):
         raise SliceLostError(source.absence or "--of reads a bucket, which has artifacts and no other path.")
     try:
-        if name is None:
+        if output:
+            fetcher.fetch_output(name, path, destination)
+        elif name is None:
             fetcher.fetch(SendFiles(path or None, None, attempt), destination)
         else:
             fetcher.fetch_jobs(name, attempt, destination)
@@ -78,10 +90,7 @@ class _Fetcher:
 
     def fetch_jobs(self, pattern: str, attempt: int | None, destination: Path) -> None:
         """Give each job that matches a folder of its own."""
-        names = sorted(name for name in self._job_names() if fnmatchcase(name, pattern))
-        if not names:
-            raise TpustackError(f"No job that has run matches {pattern}. `tpustack jobs` lists the jobs.")
-        missed = []
+        names, missed = self._jobs_matching(pattern), []
         for name in names:
             try:
                 self.fetch(SendFiles(None, name, attempt), path_inside(destination, name))
@@ -93,6 +102,38 @@ class _Fetcher:
             raise TpustackError(f"None of the {len(names)} jobs that match {pattern} has any artifacts.")
         if missed:
             terminal.note(f"No artifacts: {', '.join(missed)}.")
+
+    def fetch_output(self, pattern: str | None, path: str | None, destination: Path) -> None:
+        """Copy from the output folder of each job that matches, or of the current job."""
+        names = [self._current_job()] if pattern is None else self._jobs_matching(pattern)
+        missed = []
+        for name in names:
+            folder = path_inside(destination, f"{name}/output")
+            if self._copy_output(name, path, folder):
+                terminal.note(f"Fetched the output of job {name} into {folder}.")
+            else:
+                missed.append(name)
+        problem = f"{f'No {path} is' if path else 'Nothing is'} in the output of {', '.join(missed)}."
+        if missed == names:
+            raise TpustackError(problem)
+        if missed:
+            terminal.note(problem)
+
+    def _copy_output(self, name: str, path: str | None, folder: Path) -> bool:
+        if self._has_bucket and (records := self._source.records()):
+            return download_output(records, name, path, folder) > 0
+        request = SendFiles(f"~/.tpustack/output/{name}/{path or '*'}")
+        return bool(self._from_workers(request, folder, lambda *_: None))
+
+    def _current_job(self) -> str:
+        run = self.pod.ask(STATUS, AskStatus()).run if self.pod and not self._has_bucket else None
+        return run.attempt.job.name if run else self._source.archive(None, is_lost=not self.pod).name
+
+    def _jobs_matching(self, pattern: str) -> list[str]:
+        names = sorted(name for name in self._job_names() if fnmatchcase(name, pattern))
+        if not names:
+            raise TpustackError(f"No job that has run matches {pattern}. `tpustack jobs` lists the jobs.")
+        return names
 
     def _job_names(self) -> list[str]:
         if self.pod and not self._has_bucket:

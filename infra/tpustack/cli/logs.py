@@ -31,6 +31,7 @@ _BUCKET_WAIT = 3  # for the logs of workers that do not answer, while those of t
 
 
 def logs(
+    job: Annotated[str | None, typer.Argument(help="A job's name, as with --name.")] = None,
     stack: StackOption = None,
     worker: WorkerOption = None,
     attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The latest by default.")] = None,
@@ -44,6 +45,9 @@ def logs(
     project: ProjectOption = None,
 ) -> None:
     """Show the job's output from all workers. Once the slice is gone, it is read from the bucket."""
+    if job and name and job != name:
+        raise TpustackError(f"Both {job} and --name {name} name a job. Give one of the two.")
+    name = name or job
     source = open_source(stack, of, project)
     try:
         if source.session and agent and not attempt and _agent_logs_from_workers(source.session, worker, tail):

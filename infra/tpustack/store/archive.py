@@ -1,8 +1,9 @@
-"""Reads the logs and artifacts that workers shipped to the bucket."""
+"""Reads the logs, artifacts and output that workers put in the bucket."""
 
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tpustack.core.codec import DamagedRecordError
@@ -62,21 +63,38 @@ def _download_folder(records: Records, prefix: str, objects: set[str], folder: P
     if left_out := [*index.skipped, *missing[:_MISSING_NAMED], *more]:
         records.progress.warn(f"Left out of {folder}: {', '.join(left_out)}.")
 
+    arrived = {name: f"{prefix}/{each}" for name, each in wanted.items() if each in objects}
+    _download_files(records, arrived, folder, index)
+    return bool(wanted or index.folders)
+
+
+def download_output(records: Records, job: str, pattern: str | None, folder: Path) -> int:
+    """Copy the files of a job's output that match the pattern, or are in a folder that does. Returns how many."""
+    prefix, chosen = f"{records.layout.output(job)}/", (pattern or "*").strip("/").removeprefix("./")
+    names = [name.removeprefix(prefix) for name in records.bucket.names(prefix) if not name.endswith("/")]
+    wanted = {name: prefix + name for name in names if fnmatchcase(name, chosen) or fnmatchcase(name, f"{chosen}/*")}
+    _download_files(records, wanted, folder, ArtifactIndex())
+    return len(wanted)
+
+
+def _download_files(records: Records, objects: dict[str, str], folder: Path, index: ArtifactIndex) -> None:
+    """`objects` has the object for each file's name. The index adds empty folders, modes and times."""
+
     def download(name: str) -> None:
         with receiving(folder, name, index.files.get(name)) as file:
-            if not records.bucket.download(f"{prefix}/{wanted[name]}", file):
-                raise TpustackError(f"{records.url(prefix)}/{wanted[name]} was deleted while it was being fetched.")
+            if not records.bucket.download(objects[name], file):
+                raise TpustackError(f"{records.url(objects[name])} was deleted while it was being fetched.")
 
     pool = ThreadPoolExecutor(_DOWNLOADERS)
     try:
         for name in index.folders:
             path_inside(folder, name).mkdir(parents=True, exist_ok=True)
-        list(pool.map(download, [name for name, each in wanted.items() if each in objects]))
+        for done, _ in enumerate(pool.map(download, objects), 1):
+            records.progress.status(f"fetching: {done:,} of {len(objects):,} files")
     except OSError as error:
         raise TpustackError(f"{error.filename or folder} could not be fetched: {error.strerror or error}.") from None
     finally:
         pool.shutdown(cancel_futures=True)
-    return bool(wanted or index.folders)
 
 
 def chunks(records: Records, objects: list[tuple[int, str]]) -> Iterator[tuple[int, bytes]]:
