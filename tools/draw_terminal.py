@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMANDS = ("tpustack init --run 'python -m model.train' --accelerator v5litepod-4", "tpustack rehearse")
+COMMANDS = ("tpustack init --run 'python -m model.train'", "tpustack rehearse")
 COLUMNS = 110
 # Rich's own frame loads a font from the web.
 FRAME = """<svg viewBox="0 0 {width} {height}" xmlns="http://www.w3.org/2000/svg">

@@ -48,6 +48,9 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
         rehearse.terminate()
         assert "Kept" in rehearse.finish(130)
         assert "Stack dev is valid" in project.tpustack("check", "-s", "dev-rehearsal")
+        assert "For its kept rehearsal, add -s dev-rehearsal." in project.tpustack(
+            "jobs", env={"PULUMI_STACK": "dev"}, code=1
+        )
         project.tpustack("rehearse", "-s", "dev-rehearsal", "--fault", "reboot")
         until(lambda: "[0] attempt 2" in project.tpustack("logs", "-s", "dev-rehearsal", "--no-follow", code=None))
         assert "`tpustack watch -s dev-rehearsal`" in project.tpustack("rehearse", "--fault", "preempt")
@@ -55,7 +58,9 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
         assert "(attempt 3) succeeded" in project.tpustack("watch", "-s", "dev-rehearsal")
     finally:
         project.end_processes()
-        project.tpustack("rehearse", "--destroy")
+        said = project.tpustack("rehearse", "--destroy")
+    assert said.endswith("The rehearsal of dev is destroyed.\n")
+    assert "host key" not in said
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
 
 

@@ -189,6 +189,7 @@ def test_a_mistake_in_a_stack_gets_one_message_with_file_key_and_fix(refusal, te
         ("framework: jax\nrun: again", "3: run", "already set on line 1"),
         ("framework: jaxx", "2: framework", "Did you mean 'jax'?"),
         ("framework: torch-xla==2.9\nrequirements: [torch==2.6.0]", "3: requirements", "needs torch 2.9.0"),
+        ("framework: torch-xla\nrequirements: [torch==2.8.0]", "3: requirements", "`framework: torch-xla==2.8.1`"),
         ("framework: jax==0.12.1\npython: 3.10", "3: python", "needs Python 3.12 or later"),
         ("framework: jax\npython: 3.10\nrequirements: [jax>=0.7]", "3: python", "needs Python 3.11 or later"),
         ("framework: torch-xla\nenv: {XRT_TPU_CONFIG: x}", "3: env", "PJRT is set up for you"),

@@ -1,9 +1,12 @@
 """What `init --run` makes of a repository."""
 
 import pytest
+import yaml
 
 from tpustack.core.errors import TpustackError
 from tpustack.project.detect import detect_workload
+from tpustack.project.own_workload import describe_own_workload
+from tpustack.project.workspace import Workspace
 
 
 def pyproject(*dependencies, more=""):
@@ -65,3 +68,21 @@ def test_what_may_surprise_is_said(tmp_path):
 def test_a_broken_pyproject_is_refused(tmp_path):
     with pytest.raises(TpustackError, match=r"pyproject\.toml is not valid TOML"):
         detect(tmp_path, {"pyproject.toml": "[project"})
+
+
+@pytest.mark.parametrize(
+    ("files", "uses_tensorflow"),
+    [
+        ({"requirements.txt": "jax\ntensorboard\ntensorstore"}, False),
+        ({"requirements.txt": "jax\ntensorflow_datasets"}, True),
+        ({"m.py": "import tensorflow as tf"}, True),
+        ({"pyproject.toml": pyproject("clu"), "uv.lock": '[[package]]\nname = "tensorflow-cpu"'}, True),
+    ],
+)
+def test_rehearsals_get_gs_urls_unless_tensorflow_would_take_them_to_google(
+    tmp_path, monkeypatch, files, uses_tensorflow
+):
+    detect(tmp_path, files)
+    monkeypatch.chdir(tmp_path)
+    keys = yaml.safe_load(describe_own_workload(Workspace(tmp_path / "tpu-stacks", "dev"), "true").text)
+    assert keys.get("rehearsal") == (None if uses_tensorflow else {"storage": "gs"})

@@ -132,6 +132,8 @@ def test_a_repository_trains_in_two_commands_and_a_clone_of_it_in_one_more(run, 
         "tpustack", "stop", cwd="work/model", env={"PULUMI_CONFIG_PASSPHRASE": ""}, code=1
     )
 
+    assert "Export it as PULUMI_CONFIG_PASSPHRASE" in run("tpustack", "jobs", code=1)
+
     shutil.copytree(work, tmp_path / "clone", ignore=shutil.ignore_patterns(".venv", ".tpustack"))
     assert run("tpustack", "status", cwd="clone", code=1).endswith("Run: tpustack init\n")
     assert "wrote" not in run("tpustack", "init", cwd="clone")
@@ -144,6 +146,7 @@ def test_a_repository_trains_in_two_commands_and_a_clone_of_it_in_one_more(run, 
     run("tpustack", "init", "-s", "big")
     run("tpustack", "init", "-s", "other", "--run", "true", cwd="work/tpu-stacks")
     assert (plan("small").job.digest, plan("big").job.digest, plan("other").tree.folder) == (before, before, work)
+    assert plan("big").stack.config.tpu.hardware.hosts == plan("other").stack.config.tpu.hardware.hosts == 1
     shutil.copytree(work, tmp_path / "second", ignore=shutil.ignore_patterns(".venv", ".tpustack"))
     assert "one of: big, other, small" in run("tpustack", "init", cwd="second", code=1)
 

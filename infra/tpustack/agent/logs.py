@@ -15,7 +15,8 @@ ROOM_FOR_A_MARK = 32 << 10
 # os.makedirs and open() take gs://bucket for a relative path, with no error.
 _STRAY_OUTPUT = (
     b"tpustack: the working folder has a folder named `gs:`, so something took a gs:// URL for a path. Those files are "
-    b"NOT in the bucket, and go with the slice. Fetch and delete them, and write with Orbax, etils.epath or gcsfs.\n"
+    b"NOT in the bucket, and go with the slice. Fetch and delete them, and write with Orbax, etils.epath or gcsfs. "
+    b"Give those the URL as it is: os.path.abspath and pathlib spoil it.\n"
 )
 
 

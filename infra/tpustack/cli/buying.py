@@ -13,6 +13,8 @@ def confirm_purchase(session: Session, access: QueueAccess, ask: bool) -> None:
     hardware = tpu.accelerator if tpu.slices == 1 else f"{tpu.slices} x {tpu.accelerator}"
     if tpu.fallback:
         price += ", or a fallback that `tpustack check` prices"
+    if session.deployment.target == "local":
+        price += " (this rehearsal is free)"
     later = f"{format_duration(limits.idle)} after" if limits.idle is not None else "when"
     terminal.note(
         f"The stack has no slice, so the keeper buys a {hardware} ({tpu.capacity}) at {price}. "

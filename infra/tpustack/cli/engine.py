@@ -72,7 +72,7 @@ class _Display:
             elif "resOutputsEvent" in event and self._is_up:
                 stage = _STAGES.get(event["resOutputsEvent"]["metadata"]["type"])
                 if stage != "job" and stage in self._last_status:
-                    terminal.note(_line(stage, self._last_status.pop(stage)))
+                    terminal.keep_status(_line(stage, self._last_status.pop(stage)))
 
     def _show(self, diagnostic: dict[str, Any]) -> None:
         text, severity = diagnostic["message"].strip(), diagnostic["severity"]
@@ -88,7 +88,7 @@ class _Display:
             return
         elif diagnostic.get("ephemeral"):
             self._last_status[stage] = text
-            terminal.status(_line(stage, text))
+            terminal.status(_line(stage, text) if self._is_up else "cleaning up")
         elif kind in _STAGES and self._is_up:
             terminal.note(_line(stage, text))
         else:

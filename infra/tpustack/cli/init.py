@@ -34,7 +34,9 @@ def init(
     stack: Annotated[
         str | None, typer.Option("--stack", "-s", metavar="STACK", help="Its name, dev by default.")
     ] = None,
-    accelerator: Annotated[str | None, typer.Option(metavar="TYPE", help="v5litepod-16 by default.")] = None,
+    accelerator: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="By default v5litepod-16, or v5litepod-4 with --run.")
+    ] = None,
     zone: Annotated[str | None, typer.Option(metavar="NAME", help="By default the cheapest that has the type.")] = None,
     capacity: Annotated[
         str | None,

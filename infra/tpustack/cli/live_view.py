@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from tpustack.cli.chip_load import ChipLoad, load_of
-from tpustack.cli.output import table, terminal
+from tpustack.cli.output import shorten, table, terminal
 from tpustack.cli.report import render
 from tpustack.control.status import Json
 
@@ -26,7 +26,7 @@ class LiveView:
             _latest_lines(report["workers"]),
         ]
         lines = [line for section in sections if section for line in ["", *section]][1:]
-        return [line[: columns - 1] for line in lines[: rows - 1]]
+        return [shorten(line, columns - 1) for line in lines[: rows - 1]]
 
     def _record(self, report: Json) -> None:
         if not report["workers"]:  # the next slice's workers are others

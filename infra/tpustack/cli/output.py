@@ -23,6 +23,10 @@ def paint(text: str, role: str, stream: TextIO) -> str:
     return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if is_terminal(stream) and not os.environ.get("NO_COLOR") else text
 
 
+def shorten(line: str, width: int) -> str:
+    return line if len(line) <= width else f"{line[: max(0, width - 3)]}..."[:width]
+
+
 class Terminal(Progress):
     """A status is one line that is redrawn, or in a pipe an occasional line."""
 
@@ -31,11 +35,12 @@ class Terminal(Progress):
         self.stack: str | None = None  # to name in the commands that messages recommend
         self.piped_statuses_left: float = float("inf")
         self._drawn = False
+        self._piped: str | None = None
         self._last = ("", time.monotonic())
 
     def status(self, text: str) -> None:
         if is_terminal(sys.stderr):
-            line = "".join(filter(str.isprintable, text))[: shutil.get_terminal_size().columns - 1]
+            line = shorten("".join(filter(str.isprintable, text)), shutil.get_terminal_size().columns - 1)
             print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
             self._drawn = True
         elif text != self._last[0] and time.monotonic() - self._last[1] > _PIPED_STATUS_INTERVAL:
@@ -43,6 +48,12 @@ class Terminal(Progress):
             if self.piped_statuses_left > 0:
                 self.piped_statuses_left -= 1
                 self.note(text)
+                self._piped = text
+
+    def keep_status(self, text: str) -> None:
+        """Leave a status on the screen. A pipe may have had it as its last line already."""
+        if text != self._piped:
+            self.note(text)
 
     def clear(self) -> None:
         if self._drawn:
@@ -51,6 +62,7 @@ class Terminal(Progress):
 
     def note(self, text: str) -> None:
         self.clear()
+        self._piped = None
         print(safe_text(self.for_stack(text)), file=sys.stderr, flush=True)
 
     def for_stack(self, text: str) -> str:

@@ -3,7 +3,7 @@
 import shutil
 
 from tpustack.cli.chip_load import load_of
-from tpustack.cli.output import table
+from tpustack.cli.output import shorten, table
 from tpustack.control.status import Json
 from tpustack.core.durations import format_duration
 from tpustack.core.workers import worker_ranges
@@ -34,7 +34,7 @@ def render(report: Json) -> str:
         rows += _keeper_rows(report["keeper"])
     width = shutil.get_terminal_size((160, 24)).columns
     workers = ["", *table(_worker_rows(report["workers"])).splitlines()] if report["workers"] else []
-    return "\n".join([table(rows), *(line[:width] for line in workers)])
+    return "\n".join([table(rows), *(shorten(line, width) for line in workers)])
 
 
 def _keeper_rows(keeper: Json) -> list[list[str]]:

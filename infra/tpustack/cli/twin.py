@@ -33,13 +33,14 @@ from tpustack.project.scaffold import write_project
 from tpustack.project.secrets import read_secrets, read_webhook
 from tpustack.project.watcher import Watcher
 from tpustack.project.workspace import TWIN_SUFFIX, Workspace, enter_twin, selected_stack, twin_folder
-from tpustack.rehearsal.client import Rehearsal, is_held
+from tpustack.rehearsal.client import Rehearsal, is_running
 from tpustack.rehearsal.engineless import train_without_engine
 
 _LIMITS = (
     "A rehearsal cannot show speed, chip memory, TPU kernels, quota, IAM or Google's network. "
     "It ran on CPU devices, against a stand-in for Google Cloud."
 )
+_RECOVERING = "The TPU was lost. Recovering, as `watch` or a keeper would."
 _EMPTY_FOLDER = ".tpustack/empty"
 _MAINTENANCE_SECONDS = 5
 _PIPED_STATUSES = 6
@@ -115,6 +116,7 @@ class Twin:
         if not self._is_running():
             raise TpustackError(f"No rehearsal of {self._original.name} is up.")
         self._tear_down(enter_twin(self._root, self._original.name), Rehearsal.join())
+        terminal.note(f"The rehearsal of {self._original.name} is destroyed.")
         return 0
 
     def cause(self, fault: Fault) -> None:
@@ -146,7 +148,7 @@ class Twin:
             terminal.note(f"Rebooted the workers of {status.name}. A job that was running starts again by itself.")
 
     def _is_running(self) -> bool:
-        return (self._folder / "cloud").is_dir() and is_held(self._folder / "cloud" / "daemon.lock")
+        return is_running(self._folder / "cloud")
 
     def _plan(self, workload: Path | None) -> Plan:
         stack = read_stack(self._root, self._original.name)
@@ -211,7 +213,7 @@ class Twin:
 
         preemption.start(cloud)
         try:
-            code = self._follow(workspace, print_and_read)
+            code = self._follow(workspace, print_and_read, preemption)
         finally:
             preemption.finish()
         if preemption.is_wanted and not preemption.has_happened:
@@ -226,7 +228,7 @@ class Twin:
                 terminal.warn("The job had saved nothing in $TPUSTACK_OUTPUT when preempted, so it started over.")
         return code
 
-    def _follow(self, workspace: Workspace, sink: Sink) -> int:
+    def _follow(self, workspace: Workspace, sink: Sink, preemption: Preemption | None = None) -> int:
         """Show the job's output until it ends or its slice is lost. Returns its exit code."""
         session = open_session(workspace, cached=False)
         try:
@@ -242,7 +244,8 @@ class Twin:
                 ended = follow.follow_logs(session.handle, pod, attempt, sink)
         except SliceLostError as error:
             stored = follow.ended_by_itself(session.handle)
-            terminal.note(stored.describe() if stored else str(error))
+            loss = _RECOVERING if preemption and preemption.has_happened else str(error)
+            terminal.note(stored.describe() if stored else loss)
             return stored.exit_code if stored else 1
         terminal.note(ended.describe())
         return ended.exit_code

@@ -202,7 +202,7 @@ class Keeper:
             return Step(f"Waiting in {status.zone}: {status.detail}.")
         if job and decision.action is Action.START:
             self._keep_output(job, situation)
-            return Step(f"{decision.reason} The slice is restoring itself.")
+            return Step(f"{decision.reason} The slice is setting itself up.")
         return Step(decision.reason)
 
     def _has_outwaited(self, status: SliceStatus) -> bool:

@@ -254,5 +254,6 @@ class Release:
     def describe(self) -> str:
         return (
             f"The slice released itself ({self.reason}) and is not bought again for the same job. "
-            "To buy one, change the job and run `pulumi up`, or run `tpustack renew`."
+            "To buy one, change the job and run `pulumi up`, or run `tpustack renew`. "
+            "With a keeper, `tpustack submit` buys one too."
         )

@@ -19,7 +19,7 @@ echo; sleep 0.2; left=$((left - 1)); done"""
 
 def await_restore(pod: Pod, workers: list[int]) -> None:
     """Wait until these workers have installed their own agents, or failed to. Ours would belong to another login."""
-    activity = "waiting for the slice to restore itself"
+    activity = "waiting for the slice to set itself up"
     line = _AWAIT_RESTORE.format(ticks=round(5 * (pod.timing.settle + pod.timing.ssh)), file=RESTORE_EXIT_FILE)
     pod.connect(workers, pod.reconnect_timeout)
     tally = Tally(activity, workers, pod.progress)

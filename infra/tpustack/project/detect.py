@@ -17,6 +17,7 @@ _PINNED_FILES = ("requirements-tpu.txt", "requirements/tpu.txt", "requirements.l
 _PLAIN_FILES = ("requirements.txt", "requirements.in", "requirements/requirements.txt", "requirements/base.txt")
 _UNREAD_FILES = ("poetry.lock", "pdm.lock", "Pipfile", "pylock.toml", "environment.yml", "environment.yaml")
 _NEEDS_JAX = {"jax", "jaxlib", "flax", "optax", "equinox", "dm-haiku", "haiku"}
+_TENSORFLOW = ("tensorflow", "tf-nightly", "tf-keras", "tfds-nightly")  # with the packages that are built on it
 _IMPORT = re.compile(rb"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
 _MOST_SOURCE_FILES = 2000
 
@@ -25,6 +26,7 @@ _MOST_SOURCE_FILES = 2000
 class Detected:
     keys: dict[str, Any] = field(default_factory=dict)  # of workload.yaml
     doubts: list[str] = field(default_factory=list)
+    uses_tensorflow: bool = False
 
 
 def detect_workload(folder: Path) -> Detected:
@@ -40,6 +42,8 @@ def detect_workload(folder: Path) -> Detected:
             found.doubts.append(
                 "Nothing here imports torch_xla. PyTorch uses a TPU only for tensors on `torch_xla.device()`."
             )
+    locked = {str(each.get("name")) for each in _locked_packages(folder)}
+    found.uses_tensorflow = any(name.startswith(_TENSORFLOW) for name in declared | imported | locked)
     if python := re.match(r"3\.\d+", _read(folder / ".python-version")):
         found.keys["python"] = python[0]
     if requirements:
@@ -89,15 +93,18 @@ def _framework_among(packages: set[str]) -> str | None:
 
 def _matching_release(folder: Path, lines: list[str]) -> str:
     """Return a pin such as `==2.8.1` for the torch_xla that goes with the project's own pin, if it has one."""
-    locked = _read_toml(folder / "uv.lock").get("package")
-    packages = [each for each in locked if isinstance(each, dict)] if isinstance(locked, list) else []
-    pins = {}
+    packages, pins = _locked_packages(folder), {}
     for line in [*lines, *(f"{each.get('name')}=={each.get('version')}" for each in packages)]:
         if version := re.search(r"== *(\d+\.\d+\.\d+)", line.partition(";")[0]):
             pins[_package_of(line)] = version[1]
     by_torch = {release.torch: name for name, release in RELEASES.items()}
     chosen = pins.get("torch-xla") or by_torch.get(pins.get("torch", ""))
     return f"=={chosen}" if chosen else ""
+
+
+def _locked_packages(folder: Path) -> list[dict[str, Any]]:
+    locked = _read_toml(folder / "uv.lock").get("package")
+    return [each for each in locked if isinstance(each, dict)] if isinstance(locked, list) else []
 
 
 def _imported(folder: Path) -> set[str]:

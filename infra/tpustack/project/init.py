@@ -31,6 +31,8 @@ from tpustack.project.own_workload import OwnWorkload, describe_own_workload, re
 from tpustack.project.stack_text import stack_text
 from tpustack.project.workspace import TWIN_SUFFIX, Workspace, is_fresh_clone
 
+# Code that has never run on a slice is seldom written for several processes. The example is.
+_ONE_WORKER, _FOUR_WORKERS = "v5litepod-4", "v5litepod-16"
 _ROOM_TO_SPARE = 1024  # in a stack file, for its first line and for what Pulumi adds
 _KEY = re.compile(r"the new stack(?=: tpustack:(\w+\.\w+))")
 
@@ -101,7 +103,8 @@ def _usual_stack(root: Path, choices: Choices) -> str:
 
 def _stack_keys(root: Path, choices: Choices, own: OwnWorkload | None) -> Translation:
     """Return the new stack's keys, validated first so that a mistake leaves no file behind."""
-    start = {"tpustack:tpu": {"accelerator": "v5litepod-16", "zone": None, "capacity": _usual_capacity(choices)}}
+    accelerator = _ONE_WORKER if own or root.name == REPOSITORY_FOLDER else _FOUR_WORKERS
+    start = {"tpustack:tpu": {"accelerator": accelerator, "zone": None, "capacity": _usual_capacity(choices)}}
     wanted = Translation(start) if choices.gcloud is None else translate(choices.gcloud)
     keys: dict[str, Any] = wanted.config
     tpu = keys["tpustack:tpu"]

@@ -45,7 +45,7 @@ def next_steps(workspace: Workspace, has_engine: bool, empty_passphrase: bool) -
         (
             stack.config.tpu.capacity == "spot" and not stack.config.keeper,
             "pulumi config set tpustack:keeper true",
-            "optional: recovers with your laptop shut, for $5 to $10 a month",
+            "optional: recovers with your laptop shut, for about $10 a month",
         ),
         (google, "tpustack doctor", "checks credentials, permissions and the zone"),
         (True, "pulumi up", f"gets the {stack.config.tpu.accelerator}{price}, and starts the job"),

@@ -19,6 +19,7 @@ _ABOUT_OUTPUT = """\
 # Save to and resume from $TPUSTACK_OUTPUT, which is a gs:// URL on a TPU. For open() and torch.save, set
 # `mount: true` under tpustack:bucket in the stack file, and use the folder $TPUSTACK_OUTPUT_DIR.
 """
+_GS_URLS = "rehearsal: {storage: gs}  # a gs:// URL in rehearsals too, so that they fail where a TPU would\n"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def describe_own_workload(workspace: Workspace, command: str) -> OwnWorkload:
     found = detect_workload(code)
     keys = {**found.keys, "code": os.path.relpath(code, workloads / name), "run": command}
     text = scaffold.schema_line("../../schemas/workload.json") + yaml_text(keys) + _ABOUT_OUTPUT
+    if not found.uses_tensorflow:  # which cannot be pointed at the rehearsal's Storage
+        text += _GS_URLS
     summary = ", ".join(
         f"{key} {value if isinstance(value, str) else ' '.join(value)}" for key, value in found.keys.items()
     )

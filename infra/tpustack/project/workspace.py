@@ -53,6 +53,11 @@ class Workspace:
         )
         if done.returncode:
             words = (done.stderr or "see above").strip().removeprefix("error: ")
+            if "passphrase must be set" in words:
+                raise PulumiError(
+                    f"Stack {self.name} is locked by its passphrase, and there is no terminal to ask on. "
+                    "Export it as PULUMI_CONFIG_PASSPHRASE, even if it is empty."
+                )
             raise PulumiError(f"`pulumi {' '.join(arguments[:2])}` failed: {words}.{self._hint(words)}")
         return done.stdout
 

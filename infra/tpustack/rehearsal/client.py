@@ -71,6 +71,11 @@ def is_held(lock: Path) -> bool:
     return False
 
 
+def is_running(folder: Path) -> bool:
+    """Whether the cloud that keeps its files in that folder is up."""
+    return folder.is_dir() and is_held(folder / "daemon.lock")
+
+
 class Rehearsal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

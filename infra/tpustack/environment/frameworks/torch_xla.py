@@ -69,6 +69,16 @@ found = {"platform": platform, "local devices": runtime.addressable_runtime_devi
 """
 
 
+def _versions_with(release: str) -> dict[str, str]:
+    return {"torch_xla": release, "torch": RELEASES[release].torch, "torchvision": RELEASES[release].torchvision}
+
+
+def _advice_on_pin(name: str, wanted: SpecifierSet) -> str:
+    remove = f"Remove that line from your list of packages, so that tpustack chooses {name}"
+    fitting = next((release for release in RELEASES if wanted.contains(_versions_with(release)[name])), None)
+    return f"{remove}, or set `framework: torch-xla=={fitting}`" if fitting else remove
+
+
 class TorchXla(Framework):
     distributions = ("torch_xla", "torch")
     variables: ClassVar[dict[str, str]] = {"PJRT_DEVICE": "TPU"}
@@ -99,11 +109,11 @@ class TorchXla(Framework):
                 return
             fix = f"Use {', '.join(RELEASES)}, or add its torch to `requirements`"
             raise InvalidKeyError("framework", f"no matching torch is known for {version}. {fix}")
-        for name, needed in zip(("torch_xla", "torch", "torchvision"), (version, *RELEASES[version][:2]), strict=True):
+        for name, needed in _versions_with(version).items():
             line = pinned_version(job.packages, name)
             if line and not line.specifier.contains(needed):
-                problem = f"{line} does not match torch-xla {version}, which needs {name} {needed}. Remove that line"
-                raise InvalidKeyError("requirements", problem)
+                problem = f"{line} does not match torch-xla {version}, which needs {name} {needed}"
+                raise InvalidKeyError("requirements", f"{problem}. {_advice_on_pin(name, line.specifier)}")
 
     def validate_for_compute_engine(self, job: JobSpec) -> None:
         problem = "torch_xla reads metadata that Compute Engine's TPU VMs lack, so it could not drive the chips"
