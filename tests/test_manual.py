@@ -73,5 +73,6 @@ def test_the_tutorial_on_a_local_stack(tmp_path, cloud, engine):
     assert "resumed from step" in said["tpustack rehearse --preempt-at 'saved step 10000'"]
     assert re.findall(r"^lr-\S+", said["tpustack jobs --sort loss"], re.MULTILINE) == ["lr-0.5", "lr-0.1", "lr-0.01"]
     assert len(list(folder.glob("fetched/lr-*/worker-0/metrics.json"))) == 3
+    assert list(folder.glob("fetched/lr-0.1/output/*"))
     assert cloud.control("state")["requests"] == []
     until(lambda: not processes_under(folder / ".tpustack"), "the rehearsals to exit")
