@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tpustack.cli.layout import table
 from tpustack.cli.options import StackOption
-from tpustack.cli.output import complain, table, terminal
+from tpustack.cli.output import complain, print_result, terminal
 from tpustack.config.stack_file import read_stack, stack_names
 from tpustack.config.tpu import TpuConfig
 from tpustack.control.plan import NEVER_FREED, Plan, describe_cost, make_plan
@@ -53,9 +54,9 @@ def _check(root: Path, name: str, resolve: bool) -> None:
             ["resolved", resolve_for_worker(plan.job, plan.tree, plan.origin(), plan.stack.config.target == "gcp")]
         )
         terminal.clear()
-    print(f"Stack {name} is valid.\n{table([['', *row] for row in rows])}", flush=True)
+    print_result(f"Stack {name} is valid.\n{table([['', *row] for row in rows])}")
     if plan.is_never_freed:
-        print(NEVER_FREED, flush=True)
+        print_result(NEVER_FREED)
     for warning in plan.warnings():
         terminal.warn(warning)
 

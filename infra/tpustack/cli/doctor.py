@@ -10,7 +10,7 @@ import typer
 from tpustack import targets
 from tpustack.capacity.access import check_tunnel
 from tpustack.cli.options import StackOption
-from tpustack.cli.output import terminal
+from tpustack.cli.output import print_result, terminal
 from tpustack.cli.stacks import find_workspace
 from tpustack.config.stack_file import Stack, read_stack
 from tpustack.control.finding import Finding
@@ -38,10 +38,10 @@ def doctor(
     findings = []
     for finding in _findings(workspace, notify):
         terminal.clear()
-        print(terminal.for_stack(finding.describe()), flush=True)
+        print_result(terminal.for_stack(finding.describe()))
         findings.append(finding)
     levels = [finding.level for finding in findings]
-    print(terminal.for_stack(_summary(levels.count("failed"), levels.count("unknown"))), flush=True)
+    print_result(terminal.for_stack(_summary(levels.count("failed"), levels.count("unknown"))))
     if bundle:
         _write_bundle(workspace, findings, bundle)
     raise typer.Exit("failed" in levels or "unknown" in levels)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tpustack.cli.output import table, terminal
+from tpustack.cli.layout import table
+from tpustack.cli.output import print_result, terminal
 from tpustack.core.progress import Progress
 from tpustack.project.init import Choices, initialise
 
@@ -65,4 +66,4 @@ def init(
     created = initialise(folder, stack, choices, _Notices())
     for path in created.written:
         print(f"wrote {os.path.relpath(path)}")
-    print(f"\nNext:\n{table([['', *step] for step in created.next_steps])}")
+    print_result(f"\nNext:\n{table([['', *step] for step in created.next_steps])}")

@@ -1,14 +1,16 @@
 """tpustack jobs"""
 
 import json
+import sys
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 import typer
 
 from tpustack.cli import job_table
+from tpustack.cli.layout import width_of
 from tpustack.cli.options import OfOption, ProjectOption, StackOption
-from tpustack.cli.output import terminal
+from tpustack.cli.output import print_result, terminal
 from tpustack.cli.sources import Source, open_source
 from tpustack.config.document import suggestion
 from tpustack.config.stack_file import read_stack
@@ -46,12 +48,12 @@ def jobs(
     if as_json:
         print(json.dumps([job_table.as_json(account) for account in accounts]))
     elif accounts and accounts[0].job.name == name:
-        print(safe_text(job_table.timeline(accounts[0])))
+        print_result(job_table.timeline(accounts[0]))
     else:
-        rows = job_table.render(accounts, first_metric=sort and sort.removeprefix("-"))
+        rows = job_table.render(accounts, first_metric=sort and sort.removeprefix("-"), width=width_of(sys.stdout))
         print(safe_text(rows) if accounts else "No job has been launched yet.", flush=True)
         if name is None:
-            print(f"\n{job_table.describe_totals(totals_of(facts))}{_describe_size(records, size)}", flush=True)
+            print_result(f"\n{job_table.describe_totals(totals_of(facts))}{_describe_size(records, size)}")
     if facts.is_held and any(job.queued for job in facts.results.unfinished(facts.desired.jobs)):
         terminal.note("The queue is held. `tpustack resume` goes on with it.")
 

@@ -3,7 +3,8 @@
 from collections import defaultdict, deque
 
 from tpustack.cli.chip_load import ChipLoad, load_of
-from tpustack.cli.output import shorten, table, terminal
+from tpustack.cli.layout import shorten, table
+from tpustack.cli.output import terminal
 from tpustack.cli.report import render
 from tpustack.control.status import Json
 

@@ -7,11 +7,10 @@ import typer
 
 from tpustack.capacity.backends import open_survey
 from tpustack.cli.options import ProjectOption, StackOption
-from tpustack.cli.output import table, terminal
+from tpustack.cli.output import print_result, print_table, terminal
 from tpustack.cli.sources import open_project
 from tpustack.control import lab
 from tpustack.core.durations import format_duration
-from tpustack.core.terminal_text import safe_text
 
 
 def ls(
@@ -28,10 +27,13 @@ def ls(
         print(json.dumps(found))
         return
     head = ["NAME", "OWNER", "TYPE", "ZONE", "STATE", "JOB", "WAITING", "IDLE", "UP", "PER HOUR", "COST"]
-    slices = table([head, *map(_slice_row, found["slices"])])
-    print(safe_text(slices) if found["slices"] else f"No tpustack slice is in project {cloud.project}.")
+    if found["slices"]:
+        print_table([head, *map(_slice_row, found["slices"])])
+    else:
+        print_result(f"No tpustack slice is in project {cloud.project}.")
     if found["buckets"]:
-        print("\n" + safe_text(table([["BUCKET", "STACKS", "STATE"], *map(_bucket_row, found["buckets"])])), flush=True)
+        print()
+        print_table([["BUCKET", "STACKS", "STATE"], *map(_bucket_row, found["buckets"])])
     if any(bucket["kept"] for bucket in found["buckets"]):
         terminal.note("`tpustack jobs --of NAME` reads one. `tpustack prune --bucket NAME` deletes a kept bucket.")
 

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tpustack.cli.output import is_terminal, terminal
+from tpustack.cli.layout import is_terminal
+from tpustack.cli.output import terminal
 
 
 @contextmanager

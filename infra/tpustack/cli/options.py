@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tpustack.cli.output import terminal
 from tpustack.core import durations
 from tpustack.core.errors import TpustackError
 
@@ -20,10 +21,21 @@ def _stack_names(incomplete: str) -> list[str]:
         return []
 
 
+def _name_in_advice(stack: str | None) -> str | None:
+    """Have even an error about another argument recommend commands for this stack."""
+    terminal.stack = stack or None
+    return stack
+
+
 StackOption = Annotated[
     str | None,
     typer.Option(
-        "--stack", "-s", metavar="STACK", help="Pulumi's selected stack by default.", autocompletion=_stack_names
+        "--stack",
+        "-s",
+        metavar="STACK",
+        help="Pulumi's selected stack by default.",
+        autocompletion=_stack_names,
+        callback=_name_in_advice,
     ),
 ]
 WorkerOption = Annotated[
@@ -44,6 +56,8 @@ def parse_workers(text: str | None, count: int) -> list[int]:
     for part in str(text).split(","):
         span = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
         if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
+            if count == 1:
+                raise TpustackError(f"--worker {text}: the slice has only worker 0.")
             raise TpustackError(f"--worker {text}: the workers are 0 to {count - 1}. Write a list such as 0,2-5.")
         chosen.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return sorted(chosen)

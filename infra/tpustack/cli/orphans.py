@@ -12,7 +12,7 @@ from tpustack.capacity.backends import open_survey
 from tpustack.capacity.billing import hourly_cost
 from tpustack.capacity.sweep import remove
 from tpustack.cli.options import StackOption
-from tpustack.cli.output import table, terminal
+from tpustack.cli.output import print_table, terminal
 from tpustack.cli.stacks import find_workspace
 from tpustack.config.stack_file import read_stack
 from tpustack.core.errors import TpustackError
@@ -51,7 +51,7 @@ def orphans(
     if as_json:
         print(json.dumps(rows))
     elif rows:
-        print(table([[key.upper() for key in rows[0]], *([str(value) for value in row.values()] for row in rows)]))
+        print_table([[key.upper() for key in rows[0]], *([str(value) for value in row.values()] for row in rows)])
         terminal.note(
             "A teammate's backend may track these: ask the creator. To delete one: tpustack orphans --delete NAME"
         )

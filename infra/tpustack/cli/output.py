@@ -6,6 +6,7 @@ import sys
 import time
 from typing import TextIO
 
+from tpustack.cli.layout import folded_table, is_terminal, shorten, width_of, wrap
 from tpustack.core.progress import Progress
 from tpustack.core.terminal_text import safe_text
 from tpustack.core.workers import worker_ranges
@@ -15,16 +16,8 @@ _COLOURS = {"error": 31, "warning": 33, "label": 36}
 _PIPED_STATUS_INTERVAL = 5
 
 
-def is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
 def paint(text: str, role: str, stream: TextIO) -> str:
     return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if is_terminal(stream) and not os.environ.get("NO_COLOR") else text
-
-
-def shorten(line: str, width: int) -> str:
-    return line if len(line) <= width else f"{line[: max(0, width - 3)]}..."[:width]
 
 
 class Terminal(Progress):
@@ -63,7 +56,7 @@ class Terminal(Progress):
     def note(self, text: str) -> None:
         self.clear()
         self._piped = None
-        print(safe_text(self.for_stack(text)), file=sys.stderr, flush=True)
+        print(wrap(safe_text(self.for_stack(text)), width_of(sys.stderr)), file=sys.stderr, flush=True)
 
     def for_stack(self, text: str) -> str:
         """Return the text with the stack and the project named in the commands that it recommends."""
@@ -95,8 +88,10 @@ def print_lines(workers: list[int], lines: list[bytes]) -> None:
         sys.stdout.buffer.flush()
 
 
-def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    )
+def print_result(text: str) -> None:
+    """Print sentences, or labels with their texts, to stdout."""
+    print(wrap(safe_text(text), width_of(sys.stdout)), flush=True)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    print(safe_text(folded_table(rows, width_of(sys.stdout))), flush=True)

@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from tpustack.capacity.backends import open_survey
+from tpustack.cli.layout import table
 from tpustack.cli.options import OfOption, ProjectOption, StackOption, parse_duration
-from tpustack.cli.output import table, terminal
+from tpustack.cli.output import print_result, terminal
 from tpustack.cli.sources import open_project, open_source
 from tpustack.cli.stacks import find_workspace
 from tpustack.config.stack_file import read_stack
 from tpustack.control import pruning
 from tpustack.core.errors import TpustackError
 from tpustack.core.sizes import format_bytes
-from tpustack.core.terminal_text import safe_text
 from tpustack.gcp.storage import Bucket, ListedObject
 from tpustack.store.records import Records
 
@@ -53,13 +53,13 @@ def _prune(records: Records, age: float, yes: bool) -> None:
     found = pruning.find_prunable(records, age)
     terminal.clear()
     if not found.objects:
-        print(f"Nothing in gs://{records.bucket.name} is old or unused. --older-than sets the age of attempts.")
+        print_result(f"Nothing in gs://{records.bucket.name} is old or unused. --older-than sets the age of attempts.")
         return
     groups = {
         f"logs and artifacts of {name}, attempt {number}": each for (name, number), each in found.attempts.items()
     }
     _show(f"This deletes from gs://{records.bucket.name}:", {"code that no job needs": found.code, **groups})
-    print("Checkpoints in $TPUSTACK_OUTPUT stay, and so does what `tpustack jobs` shows.", flush=True)
+    print_result(terminal.for_stack("Checkpoints in $TPUSTACK_OUTPUT stay, and so does what `tpustack jobs` shows."))
     _confirm("Delete them?", yes)
     # Looked for again, since a job may have come to need some of it while the question was open.
     deleted = pruning.prune(records.bucket, pruning.find_prunable(records, age), {each.name for each in found.objects})
@@ -114,7 +114,7 @@ def _show(title: str, groups: dict[str, list[ListedObject]]) -> None:
     rows = [["", name, _describe(objects)] for name, objects in groups.items() if name in largest]
     if rest := [name for name in sizes if name not in largest]:
         rows.append(["", f"and {len(rest):,} smaller", _describe([each for name in rest for each in groups[name]])])
-    print(f"{title}\n{safe_text(table(rows))}", flush=True)
+    print_result(f"{title}\n{table(rows)}")
 
 
 def _confirm(question: str, yes: bool) -> None:

@@ -25,4 +25,5 @@ def push(
     chosen = parse_workers(worker, len(pod.everyone))
     with show_transfer("pushing") as meter:
         transfer.push(pod, chosen, source, folder, session.handle.records, meter)
-    terminal.note(f"Pushed {source} into the folder {folder} on {name_workers(chosen)}.")
+    place = "the working folder" if folder == "." else f"the folder {folder}"
+    terminal.note(f"Pushed {source} into {place} on {name_workers(chosen)}.")

@@ -3,7 +3,7 @@
 import shutil
 
 from tpustack.cli.chip_load import load_of
-from tpustack.cli.output import shorten, table
+from tpustack.cli.layout import shorten, table
 from tpustack.control.status import Json
 from tpustack.core.durations import format_duration
 from tpustack.core.workers import worker_ranges
@@ -42,7 +42,7 @@ def _keeper_rows(keeper: Json) -> list[list[str]]:
     last = "no pass yet" if ago is None else f"last pass {format_duration(ago)} ago"
     rows = [["keeper", f"schedule {keeper['schedule']}, {last}"]]
     if keeper["next_step"]:
-        rows.append(["error" if keeper["has_failed"] else "next", " ".join(keeper["next_step"].split())])
+        rows.append(["error" if keeper["has_failed"] else "it said", " ".join(keeper["next_step"].split())])
     if keeper["warning"]:
         rows.append(["warning", keeper["warning"]])
     return rows

@@ -9,9 +9,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from tpustack import targets
+from tpustack.cli.layout import is_terminal
 from tpustack.cli.live_view import LiveView
 from tpustack.cli.options import StackOption
-from tpustack.cli.output import is_terminal, terminal
+from tpustack.cli.output import print_result, terminal
 from tpustack.cli.report import render
 from tpustack.cli.stacks import find_workspace
 from tpustack.core.errors import TpustackError
@@ -33,7 +34,10 @@ def status(
     while True:
         report = reporter.gather()
         terminal.clear()
-        print(json.dumps(report) if as_json else safe_text(terminal.for_stack(render(report))), flush=True)
+        if as_json:
+            print(json.dumps(report), flush=True)
+        else:
+            print_result(terminal.for_stack(render(report)))
         if not watch:
             return
         time.sleep(_REFRESH_SECONDS)

@@ -57,7 +57,8 @@ class Output:
         progress.note(f"Output ({'resumed' if resumed else 'fresh'}): {_url(self._records, self._name)}")
         if resumed and claim and claim.settings != self._settings:
             progress.warn(
-                "That output was written under another command or other variables. Another job name starts afresh."
+                "That output was written under another command or other variables. "
+                "Another job name, or `tpustack run --fresh`, starts with an empty folder."
             )
 
     def claim(self, zone: str) -> None:
