@@ -96,6 +96,8 @@ def test_a_lone_vm_that_boots_after_a_long_repair_is_waited_for_and_one_that_nev
     assert judge_lone_vm(booting, mark(hosts=1), SOON + 3600, Timing()).phase is Phase.STARTING
     failed = Vm(vm("STAGING").body | {"status": "STOPPING"})
     assert judge_lone_vm(failed, mark(hosts=1), SOON, Timing()).is_dying
+    stopped = Vm(vm("STAGING").body | {"status": "TERMINATED"})
+    assert judge_lone_vm(stopped, mark(hosts=1), SOON, Timing()).phase is Phase.DEAD
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ def judge_lone_vm(vm: Vm, mark: Mark, now: float, timing: Timing) -> SliceStatus
     may_restart = mark.capacity != "spot" and vm.time_of("lastStartTimestamp")
     if vm.state in GOING_DOWN and not may_restart:  # it was preempted, or its creation has failed
         return replace(dead, is_dying=True)
+    if vm.state == "TERMINATED" and not vm.time_of("lastStartTimestamp"):
+        return replace(dead, detail=f"{dead.detail}, and never ran")
     # Nothing says that a stopped VM will come back, so it gets less time than one that is repaired or boots.
     is_coming_back = vm.state in ("REPAIRING", *_BOOTING)
     status = _judge_vms(dead, mark, [vm], now, timing.provisioning if is_coming_back else timing.settle, {})
