@@ -161,6 +161,19 @@ def test_destroy_finds_a_slice_that_only_watch_knows_of(deployed, project, cloud
     assert deployed.held() == ([], [])
 
 
+def test_destroy_does_not_wait_for_the_host_keys_of_a_slice_that_watch_has_just_bought(deployed, cloud):
+    deployed.up()
+    deployed.faults(attribute_delay={"hostkeys": 600}, timing=TIMING | {"ssh": 600})
+    watch = deployed.watch()
+    cloud.control("preempt")
+    until(lambda: len(deployed.purchases()) == 2 and deployed.held() == (["ACTIVE"], ["READY"]))
+    destroy = deployed.start(deployed.destroy)
+    until(destroy.done, "the destroy", limit=60)
+    destroy.result()
+    watch.finish(None)
+    assert deployed.held() == ([], [])
+
+
 @pytest.mark.parametrize("is_queued", [False, True])
 def test_destroy_lets_the_job_save_on_a_slice_that_watch_bought(deployed, project, cloud, tmp_path, is_queued):
     save = "sleep 1; echo saved >$TPUSTACK_ARTIFACTS/last-words; exit"

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 STOP_GRACE = 10  # between SIGTERM and SIGKILL, for a job that is stopped
+WITHDRAW_GRACE = 3  # the same, for a job that Pulumi deletes
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 

@@ -6,6 +6,7 @@ from tpustack.control.declared_jobs import compare
 from tpustack.control.handle import briefly
 from tpustack.control.queue import queue_in_bucket
 from tpustack.control.stop_notes import forget_stop, is_stop_noted
+from tpustack.core.durations import WITHDRAW_GRACE
 from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.pod import PodInfo
 from tpustack.core.records import Attempt, Desired, Intent, Status
@@ -16,8 +17,6 @@ from tpustack.provider.setup import disks_of
 from tpustack.provider.training import OnWorkers, TrainingInputs
 from tpustack.store.history import latest_attempts
 from tpustack.store.records import Records
-
-_BRIEFLY = 3
 
 
 def _current(records: Records) -> tuple[Desired, Attempt | None]:
@@ -120,7 +119,7 @@ class Job(OnWorkers):
         handle = self.handle_of(TrainingInputs.load(inputs, "Job's inputs"))
         forget_stop(handle.owner)
         if not inputs.get("pod"):
-            withdraw_jobs(handle, None, _BRIEFLY)
+            withdraw_jobs(handle, None, WITHDRAW_GRACE)
             return
         with briefly(handle).open_pod(PodInfo.load(inputs["pod"])) as pod:
-            withdraw_jobs(handle, pod, _BRIEFLY)
+            withdraw_jobs(handle, pod, WITHDRAW_GRACE)

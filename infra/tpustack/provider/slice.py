@@ -355,7 +355,7 @@ class Slice(Lifecycle):
         handle = replace(self._handle(old), apis=[*dict.fromkeys([*old.apis, *inputs.get("apis", [])])])
         desired = slices.suspend_buying(handle)
         if desired:
-            end_jobs(replace(handle, private_key=inputs.get("private_key", "")), old, inputs, desired)
+            end_jobs(handle, old, inputs, desired)
         if old.queued:
             self._give_back(handle, old, inputs.get("known_zones", []))
         try:

@@ -1,12 +1,14 @@
 """Ends the job on a slice that is about to be deleted, even one that `watch` or a keeper bought after the last `up`."""
 
+from dataclasses import replace
+
 from tpustack.capacity import access
 from tpustack.capacity.backend import Phase, SliceStatus
 from tpustack.capacity.locate import is_current, locate
 from tpustack.capacity.spec import SliceSpec
 from tpustack.control.handle import StackHandle, briefly
 from tpustack.core.apis import TPU
-from tpustack.core.durations import STOP_GRACE
+from tpustack.core.durations import STOP_GRACE, WITHDRAW_GRACE
 from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.pod import PodInfo
 from tpustack.core.records import Desired
@@ -24,19 +26,34 @@ def learn_workers(handle: StackHandle, old: SliceState, spec: SliceSpec, status:
 
 
 def end_jobs(handle: StackHandle, old: SliceState, inputs: Properties, desired: Desired) -> None:
-    """Give the job its time to save, and its files their time to upload. Workers that do not answer are skipped."""
+    """Give the job its time to save, and its files their time to upload. No failure here may keep the TPU billing."""
+    if desired.jobs and not desired.has_queue:  # the hardware is being replaced under a job that stays declared
+        return
+    try:
+        _end_jobs(replace(handle, private_key=inputs["private_key"]), old, inputs, desired)
+    except CancelledError:
+        raise
+    except Exception as error:
+        handle.progress.warn(f"The job could not be stopped before its slice is deleted: {error!r}")
+
+
+def _end_jobs(handle: StackHandle, old: SliceState, inputs: Properties, desired: Desired) -> None:
     from tpustack.control.stop import set_queue_aside, stop_withdrawn_job
 
-    known, newer = PodInfo.load(old.pod) if old.pod else None, _newer_workers(briefly(handle), old, inputs)
+    brief = briefly(handle)
+    known, newer = PodInfo.load(old.pod) if old.pod else None, _newer_workers(brief, old, inputs)
     if desired.has_queue and (info := newer or known):
-        with briefly(handle).open_pod(info) as pod:
+        with brief.open_pod(info) as pod:
             set_queue_aside(handle, pod, STOP_GRACE, desired)
-    elif newer and not desired.jobs:  # `Job` has withdrawn it, and could tell only the slice that it knew
-        with briefly(handle).open_pod(newer) as pod:
-            stop_withdrawn_job(pod, STOP_GRACE, desired)
+    elif newer:  # `Job` has withdrawn it, and could tell only the slice that it knew
+        with brief.open_pod(newer) as pod:
+            stop_withdrawn_job(pod, WITHDRAW_GRACE, desired)
 
 
 def _newer_workers(handle: StackHandle, old: SliceState, inputs: Properties) -> PodInfo | None:
+    # A slice that has yet to publish its host keys runs no job, so they are not waited for.
+    timing = replace(handle.cloud.timing, ssh=handle.cloud.timing.connect)
+    handle = replace(handle, cloud=replace(handle.cloud, timing=timing))
     try:
         status = locate(handle.backend, old.name, old.zones, old.zone if old.pod else None, old.pod.get("api", TPU))
         if status.phase is not Phase.READY or (old.pod and is_current(handle.backend, status, PodInfo.load(old.pod))):
