@@ -88,6 +88,11 @@ def test_a_flood_is_not_held_for_a_silent_worker():
         ([b"one\r", b"\ntwo\r\n"], [b"one", b"two"]),
         ([b"10%\r20%\r30%", b"\r100%\n"], [b"20%", b"100%"]),
         ([b"10%\r"], [b"10%"]),
+        ([b"1\r", b"2\r", b"3\r", b"final\r", b"\n"], [b"2", b"final"]),
+        (
+            [b"\repoch 1", *(b"\n\rstep %d\x1b[A" % step for step in range(50)), b"\repoch 2\n"],
+            [b"epoch 1", b"step 0", b"epoch 2"],
+        ),
         ([b"\x1b[?25l\x1b[32m50%\x1b[0m\x1b[", b"A\x1b[2K\n"], [b"\x1b[32m50%\x1b[0m"]),
     ],
 )
@@ -111,11 +116,13 @@ def test_a_progress_bar_is_shown_now_and_then_and_at_its_end():
     assert screen.of(0) == [b"0%", b"saved", b"100%"]
 
 
-def test_a_progress_bar_that_has_stopped_is_shown_as_it_stands():
-    screen = Screen(1, redraw_interval=0.2)
-    screen.merger.feed(0, b"\r1%\r2%")
-    screen.merger.feed(0, b"\r3%\r4%")
-    until(lambda: screen.merger.tick() or screen.of(0) == [b"1%", b"3%"])
+@pytest.mark.parametrize(("drawn", "lines"), [(b"\r1%\r2%", [b"1%", b"2%"]), (b"\r0%", [b"0%"])])
+def test_a_progress_bar_that_has_stopped_is_shown_as_it_stands(drawn, lines):
+    screen = Screen(1, redraw_interval=0.1)
+    screen.merger.feed(0, drawn)
+    until(lambda: screen.merger.tick() or screen.of(0) == lines)
+    screen.merger.close()
+    assert screen.of(0) == lines
 
 
 def test_a_traceback_merges_although_each_worker_has_another_home():

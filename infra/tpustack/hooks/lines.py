@@ -1,6 +1,5 @@
 """Turns many workers' output into one stream, in which a line that several printed appears once."""
 
-import math
 import re
 import threading
 import time
@@ -8,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from tpustack.core.terminal_text import only_colour
+from tpustack.hooks.line_splitter import LineSplitter
 
-_LONGEST_LINE = 1 << 16
 _MOST_HELD_BYTES = 1 << 20
 # The time, and the thread, that loggers put first: absl's and glog's, or a date perhaps after a level.
 _STAMP = re.compile(
@@ -36,14 +35,11 @@ class LineMerger:
     """Holds a line for up to `window` seconds in case the others print it too. Each worker's order is kept."""
 
     def __init__(self, workers: list[int], sink: Sink, window: float = 0.5, redraw_interval: float = 5) -> None:
-        self._redraw_interval = redraw_interval
         self._sink = sink
         self._window = window
         # Each line's likeness, its time of arrival, and the line itself.
         self._queues: dict[int, deque[tuple[bytes, float, bytes]]] = {worker: deque() for worker in workers}
-        self._partial = dict.fromkeys(workers, b"")
-        self._redrawn = dict.fromkeys(workers, -math.inf)  # when each worker's progress bar was last shown
-        self._unshown: dict[int, bytes] = {}  # its latest state, if that has not been shown
+        self._splitters = {worker: LineSplitter(redraw_interval) for worker in workers}
         self._offsets = dict.fromkeys(workers, 0)
         self._open = set(workers)
         self._held: Counter[bytes] = Counter()
@@ -62,34 +58,16 @@ class LineMerger:
         with self._lock:
             if offset is not None:
                 data = self._aligned(worker, data, offset)
-            *lines, rest = (self._partial[worker] + data).split(b"\n")
-            if lines:
-                self._unshown.pop(worker, None)
-            if b"\r" in rest[:-1]:
-                drawn, _, rest = rest.rpartition(b"\r")
-                if state := drawn.rstrip(b"\r ").rpartition(b"\r")[2]:
-                    self._unshown[worker] = state
-            elif len(rest) > _LONGEST_LINE:
-                lines, rest = [*lines, rest], b""
-            self._partial[worker] = rest
-            self._hold(worker, lines)
-            self._show_progress_bar(worker)
+            self._hold(worker, self._splitters[worker].feed(data, time.monotonic()))
             if self._held_bytes > _MOST_HELD_BYTES:
                 self._release(float("inf"))
-
-    def _show_progress_bar(self, worker: int) -> None:
-        """Make a line of a bar's latest state now and then. tqdm redraws ten times a second."""
-        now = time.monotonic()
-        if worker in self._unshown and now - self._redrawn[worker] >= self._redraw_interval:
-            self._redrawn[worker] = now
-            self._hold(worker, [self._unshown.pop(worker)])
 
     def _aligned(self, worker: int, data: bytes, offset: int) -> bytes:
         expected = self._offsets[worker]
         self._offsets[worker] = max(expected, offset + len(data))
         if offset > expected:
             mark = b"(%d bytes of output are left out)\n" % (offset - expected)
-            return b"\n" + mark + data if self._partial[worker] else mark + data
+            return b"\n" + mark + data if self._splitters[worker].unfinished else mark + data
         return data[expected - offset :]
 
     def _hold(self, worker: int, lines: list[bytes]) -> None:
@@ -106,16 +84,15 @@ class LineMerger:
 
     def end(self, worker: int) -> None:
         with self._lock:
-            unshown = self._unshown.pop(worker, b"")
-            last = self._partial[worker] or unshown
-            self._hold(worker, [last] if last else [])
-            self._partial[worker] = b""
+            self._hold(worker, self._splitters[worker].end())
             self._open.discard(worker)
 
     def tick(self) -> None:
         with self._lock:
-            for worker in list(self._unshown):
-                self._show_progress_bar(worker)
+            now = time.monotonic()
+            for worker, splitter in self._splitters.items():
+                if state := splitter.due(now):
+                    self._hold(worker, state)
             self._release(time.monotonic() - self._window)
 
     def close(self) -> None:
