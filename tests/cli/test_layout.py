@@ -25,6 +25,10 @@ def test_wrapping_keeps_every_word_whole_and_within_the_width(words, label, widt
             ["The slice is still up;", "`pulumi destroy -s dev` frees it."],
         ),
         ("It is not set up yet. Run: tpustack init -s dev", ["It is not set up yet. Run:", "tpustack init -s dev"]),
+        (
+            "It has no stack file. Make one: tpustack init -s dev",
+            ["It has no stack file. Make one:", "tpustack init -s dev"],
+        ),
         ("    gcloud services enable tpu.googleapis.com", ["    gcloud services enable tpu.googleapis.com"]),
     ],
 )

@@ -141,6 +141,8 @@ def test_fetch_brings_checkpoints_from_the_output_and_logs_takes_a_name(deployed
     assert "add --output" in deployed.tpustack("fetch", "$TPUSTACK_OUTPUT/last.pt", code=1)
     assert "[0] saving\n[0] xa\n" in deployed.tpustack("logs", "xa")
     if bucket is not None:
+        assert fetched(".", "dot") == fetched("", "current")
+        assert "Leave out --worker" in deployed.tpustack("fetch", "--output", "-w", "0", code=1)
         deployed.destroy()
         assert fetched("last.pt", "gone", "--name", "xa") == {"xa/output/last.pt": "xa"}
 

@@ -52,15 +52,15 @@ def fetch(
         raise TpustackError("All attempts of a job share one output folder. Leave out --attempt.")
     if path and not output and (name is not None or attempt):
         raise TpustackError(
-            "--name and --attempt choose artifacts, not a path. For another folder: fetch '' FOLDER. "
+            "--name and --attempt choose artifacts, not a path. For another folder, use `fetch '' FOLDER`. "
             "For a checkpoint, add --output."
         )
     if path and "TPUSTACK_OUTPUT" in path:
         raise TpustackError("For a file in the job's output, give its path within that folder, and add --output.")
     source, existed = open_source(stack, of, project), destination.exists()
-    fetcher = _Fetcher(source, worker)
+    fetcher = _Fetcher(source, worker, needs_workers=not output)
     if path and not (output or fetcher.pod):
-        raise SliceLostError(source.absence or "--of reads a bucket, which has artifacts and no other path.")
+        raise SliceLostError(source.absence or "--of reads a bucket. For a path in the job's output, add --output.")
     try:
         if output:
             fetcher.fetch_output(name, path, destination)
@@ -78,11 +78,13 @@ class _NothingFoundError(TpustackError):
 
 
 class _Fetcher:
-    def __init__(self, source: Source, selection: str | None) -> None:
+    def __init__(self, source: Source, selection: str | None, needs_workers: bool) -> None:
         self._source = source
         self._selection = selection
         self._has_bucket = not source.session or source.session.handle.records is not None
         self.pod: Pod | None = None
+        if self._has_bucket and not needs_workers:
+            return
         try:
             self.pod = source.session.open()[0] if source.session else None
         except SliceLostError as error:
@@ -105,6 +107,8 @@ class _Fetcher:
 
     def fetch_output(self, pattern: str | None, path: str | None, destination: Path) -> None:
         """Copy from the output folder of each job that matches, or of the current job."""
+        if self._has_bucket and self._selection is not None:
+            raise TpustackError("All workers share one output folder in the bucket. Leave out --worker.")
         names = [self._current_job()] if pattern is None else self._jobs_matching(pattern)
         missed = []
         for name in names:
@@ -113,7 +117,8 @@ class _Fetcher:
                 terminal.note(f"Fetched the output of job {name} into {folder}.")
             else:
                 missed.append(name)
-        problem = f"{f'No {path} is' if path else 'Nothing is'} in the output of {', '.join(missed)}."
+        wanted = f"No {path}" if path else "Nothing"
+        problem = f"{wanted} is in the output of {', '.join(missed)}."
         if missed == names:
             raise TpustackError(problem)
         if missed:
@@ -126,7 +131,7 @@ class _Fetcher:
         return bool(self._from_workers(request, folder, lambda *_: None))
 
     def _current_job(self) -> str:
-        run = self.pod.ask(STATUS, AskStatus()).run if self.pod and not self._has_bucket else None
+        run = self.pod.ask(STATUS, AskStatus()).run if self.pod else None
         return run.attempt.job.name if run else self._source.archive(None, is_lost=not self.pod).name
 
     def _jobs_matching(self, pattern: str) -> list[str]:

@@ -6,7 +6,8 @@ import textwrap
 from contextlib import suppress
 from typing import TextIO
 
-_COMMAND = re.compile(r"`[^`]*`|(?<=[Rr]un: ).*")  # people copy these, so no line may end inside one
+# People copy these, so no line may end inside one.
+_COMMAND = re.compile(r"`[^`]*`|(?<=[Rr]un: ).*|(?<=: )(?:tpustack|pulumi|gcloud) .*")
 _LABEL = re.compile(r" *\S.*?  +(?=\S)")
 _NO_BREAK = "\0"
 _NARROWEST_TEXT = 30

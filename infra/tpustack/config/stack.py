@@ -339,7 +339,7 @@ class StackConfig(Section):
         if not self.keeper:
             return
         if not self.bucket:
-            raise InvalidKeyError("keeper", "a new slice restores itself from a bucket. Add `tpustack:bucket: {}`")
+            raise InvalidKeyError("keeper", "a new slice sets itself up from a bucket. Add `tpustack:bucket: {}`")
         if self.tpu.create != "queued":
             raise InvalidKeyError(
                 "keeper", f"only a queued slice can be bought again. Remove `create: {self.tpu.create}`"
