@@ -45,6 +45,8 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
     rehearse = project.start("tpustack", "rehearse", "--keep")
     try:
         until(lambda: "[0] attempt 1" in rehearse.output, limit=300)
+        for flags in ([], ["--destroy"]):
+            assert "Another `tpustack rehearse` of dev is running" in project.tpustack("rehearse", *flags, code=1)
         rehearse.terminate()
         assert "Kept" in rehearse.finish(130)
         assert "Stack dev is valid" in project.tpustack("check", "-s", "dev-rehearsal")

@@ -35,4 +35,5 @@ def rehearse(
             raise TpustackError("--fault acts on a rehearsal that is already up. Give it with no other flag than -s.")
         twin.cause(fault)
         return
-    raise typer.Exit(twin.destroy_kept() if destroy else twin.rehearse(workload, keep, preemption))
+    with twin.locked():
+        raise typer.Exit(twin.destroy_kept() if destroy else twin.rehearse(workload, keep, preemption))

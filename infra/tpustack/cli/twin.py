@@ -1,9 +1,11 @@
 """A stack's local twin: a private project under .tpustack/ with its own backend and cloud."""
 
+import fcntl
 import os
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -76,6 +78,21 @@ class Twin:
             )
         self._original = Workspace(self._root, name.removesuffix(TWIN_SUFFIX))
         self._folder = twin_folder(self._root, self._original.name)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Refuse while another `rehearse` has this twin, since each would tear down the other's cloud."""
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        (self._root / ".tpustack" / ".gitignore").write_text("*\n")
+        with (self._root / ".tpustack" / f"rehearse-{self._original.name}.lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TpustackError(
+                    f"Another `tpustack rehearse` of {self._original.name} is running. "
+                    "Wait for it, or end it with Ctrl-C."
+                ) from None
+            yield
 
     def rehearse(self, workload: Path | None, keep: bool, preemption: Preemption) -> int:
         plan = self._plan(workload)
@@ -178,7 +195,6 @@ class Twin:
 
     def _write(self, plan: Plan) -> Workspace:
         write_project(self._folder)
-        (self._root / ".tpustack" / ".gitignore").write_text("*\n")
         (self._folder / "backend").mkdir(exist_ok=True)
         workspace = enter_twin(self._root, self._original.name)
         config = plan.stack.config.model_dump(mode="json", exclude_defaults=True)

@@ -26,7 +26,11 @@ def advise(stack: str, text: str) -> str:
     """Add the stack to each quoted command that names none."""
     original = stack.removesuffix(TWIN_SUFFIX)
     # Plain Pulumi cannot see a rehearsal's private backend.
-    instead = {"pulumi up": "--keep", "pulumi destroy": "--destroy"} if original != stack else {}
+    instead = (
+        {"pulumi up": "--keep", "pulumi destroy": "--destroy", "pulumi cancel": "--destroy"}
+        if original != stack
+        else {}
+    )
 
     def name_the_stack(match: re.Match[str]) -> str:
         command, rest = match.groups()
