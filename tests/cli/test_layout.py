@@ -44,6 +44,7 @@ def test_a_table_that_is_too_wide_goes_on_below_and_a_pipe_gets_it_whole():
 
 def test_a_line_that_is_cut_says_so():
     assert [shorten("request ACTIVE", width) for width in (14, 10)] == ["request ACTIVE", "request..."]
+    assert shorten("学習中 損失", 8) == "学習..."
 
 
 def test_an_error_about_an_argument_names_the_stack_too(project):

@@ -124,7 +124,7 @@ def test_fetch_takes_names_patterns_and_attempts(deployed, project, jobs, bucket
 def test_fetch_brings_checkpoints_from_the_output_and_logs_takes_a_name(deployed, project, jobs, bucket):
     project.configure(bucket=bucket)
     deployed.up()
-    save = "echo saving; cd $TPUSTACK_OUTPUT; mkdir -p 10/state; echo $TPUSTACK_JOB | tee 10/state/a 100 last.pt"
+    save = "echo saving; cd $TPUSTACK_OUTPUT; mkdir -p 10/state; echo $TPUSTACK_JOB | tee 10/state/a .100 last.pt 100"
     deployed.tpustack("submit", "--name", "x{N}", "--each", "N=a,b", "--", f"mkdir -p $TPUSTACK_OUTPUT; {save}")
     deployed.await_statuses(xb="succeeded")
 
@@ -134,14 +134,16 @@ def test_fetch_brings_checkpoints_from_the_output_and_logs_takes_a_name(deployed
         files = [file for file in root.glob("*/output/**/*") if file.is_file()]
         return {str(file.relative_to(root)).replace("worker-0/", ""): file.read_text().strip() for file in files}
 
-    assert fetched("", "current") == dict.fromkeys(["xb/output/10/state/a", "xb/output/100", "xb/output/last.pt"], "xb")
+    assert fetched("", "current") == dict.fromkeys(
+        ["xb/output/10/state/a", "xb/output/100", "xb/output/.100", "xb/output/last.pt"], "xb"
+    )
+    assert fetched(".", "dot") == fetched("", "current")
     assert fetched("*.pt", "some", "--name", "*") == {"xa/output/last.pt": "xa", "xb/output/last.pt": "xb"}
     assert fetched("10", "folder", "--name", "xa") == {"xa/output/10/state/a": "xa"}
     assert "No 11 is in the output of xb." in deployed.tpustack("fetch", "--output", "11", code=1)
     assert "add --output" in deployed.tpustack("fetch", "$TPUSTACK_OUTPUT/last.pt", code=1)
     assert "[0] saving\n[0] xa\n" in deployed.tpustack("logs", "xa")
     if bucket is not None:
-        assert fetched(".", "dot") == fetched("", "current")
         assert "Leave out --worker" in deployed.tpustack("fetch", "--output", "-w", "0", code=1)
         deployed.destroy()
         assert fetched("last.pt", "gone", "--name", "xa") == {"xa/output/last.pt": "xa"}

@@ -88,6 +88,7 @@ def test_a_flood_is_not_held_for_a_silent_worker():
         ([b"one\r", b"\ntwo\r\n"], [b"one", b"two"]),
         ([b"10%\r20%\r30%", b"\r100%\n"], [b"20%", b"100%"]),
         ([b"10%\r"], [b"10%"]),
+        ([b"\rtop", *[b"\n\n\rthird\x1b[A\x1b[A"] * 50, b"\rdone\n"], [b"top", b"third", b"done"]),
         ([b"1\r", b"2\r", b"3\r", b"final\r", b"\n"], [b"2", b"final"]),
         (
             [b"\repoch 1", *(b"\n\rstep %d\x1b[A" % step for step in range(50)), b"\repoch 2\n"],

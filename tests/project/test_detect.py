@@ -50,6 +50,7 @@ def detect(folder, files):
             "torch-xla==2.6.0",
             "pyproject.toml",
         ),
+        ({"m.py": "import os, torch_xla.core as xm, jax"}, "torch-xla", None),
         ({"m.py": "print('import jax')", ".gitignore": "venv/", "venv/x.py": "import jax"}, "none", None),
     ],
 )

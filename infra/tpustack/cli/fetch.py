@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import typer
@@ -109,6 +109,7 @@ class _Fetcher:
         """Copy from the output folder of each job that matches, or of the current job."""
         if self._has_bucket and self._selection is not None:
             raise TpustackError("All workers share one output folder in the bucket. Leave out --worker.")
+        path = "/".join(PurePosixPath((path or "").lstrip("/")).parts)  # so that `.` and `./a/` work
         names = [self._current_job()] if pattern is None else self._jobs_matching(pattern)
         missed = []
         for name in names:
@@ -127,8 +128,10 @@ class _Fetcher:
     def _copy_output(self, name: str, path: str | None, folder: Path) -> bool:
         if self._has_bucket and (records := self._source.records()):
             return download_output(records, name, path, folder) > 0
-        request = SendFiles(f"~/.tpustack/output/{name}/{path or '*'}")
-        return bool(self._from_workers(request, folder, lambda *_: None))
+        found = []
+        for pattern in [path] if path else ["*", ".*"]:
+            found += self._from_workers(SendFiles(f"~/.tpustack/output/{name}/{pattern}"), folder, lambda *_: None)
+        return bool(found)
 
     def _current_job(self) -> str:
         run = self.pod.ask(STATUS, AskStatus()).run if self.pod else None

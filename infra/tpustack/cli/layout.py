@@ -3,8 +3,11 @@
 import os
 import re
 import textwrap
+from bisect import bisect_right
 from contextlib import suppress
+from itertools import accumulate
 from typing import TextIO
+from unicodedata import east_asian_width
 
 # People copy these, so no line may end inside one.
 _COMMAND = re.compile(r"`[^`]*`|(?<=[Rr]un: ).*|(?<=: )(?:tpustack|pulumi|gcloud) .*")
@@ -29,7 +32,11 @@ def width_of(stream: TextIO) -> int | None:
 
 
 def shorten(line: str, width: int) -> str:
-    return line if len(line) <= width else f"{line[: max(0, width - 3)]}..."[:width]
+    """Cut the line to that many of a terminal's cells, and mark the cut."""
+    ends = list(accumulate(2 if east_asian_width(character) in ("W", "F") else 1 for character in line))
+    if not ends or ends[-1] <= width:
+        return line
+    return line[: bisect_right(ends, width - 3)] + "..."[:width]
 
 
 def wrap(text: str, width: int | None) -> str:

@@ -1,9 +1,11 @@
 """Cuts one worker's output into lines. A progress bar, which redraws one line, becomes a line now and then."""
 
 import math
+import re
 
 _LONGEST_LINE = 1 << 16
 _CURSOR_UP = b"\x1b[A"  # a nested bar goes down a line, draws, and comes back up
+_WAY_DOWN = re.compile(rb"\n{2,8}(?=\r[^\n]*\x1b\[A)")  # one newline for each level
 
 
 class LineSplitter:
@@ -17,11 +19,14 @@ class LineSplitter:
 
     def feed(self, data: bytes, now: float) -> list[bytes]:
         text = self.unfinished + data
+        has_nested_bars = _CURSOR_UP in text
+        if has_nested_bars:
+            text = _WAY_DOWN.sub(b"\n", text)
         *lines, rest = text.split(b"\n")
         if data:
             self._fed_at = now
         if lines:
-            lines = self._finish(lines, has_nested_bars=_CURSOR_UP in text)
+            lines = self._finish(lines, has_nested_bars)
         if b"\r" in rest[:-1]:
             drawn, _, rest = rest.rpartition(b"\r")
             self._is_bar, self._unshown = True, _last_state(drawn) or self._unshown
@@ -65,4 +70,4 @@ class LineSplitter:
 
 
 def _last_state(drawn: bytes) -> bytes:
-    return drawn.rstrip(b"\r ").rpartition(b"\r")[2]
+    return drawn.replace(_CURSOR_UP, b"").rstrip(b"\r ").rpartition(b"\r")[2]

@@ -18,7 +18,7 @@ _PLAIN_FILES = ("requirements.txt", "requirements.in", "requirements/requirement
 _UNREAD_FILES = ("poetry.lock", "pdm.lock", "Pipfile", "pylock.toml", "environment.yml", "environment.yaml")
 _NEEDS_JAX = {"jax", "jaxlib", "flax", "optax", "equinox", "dm-haiku", "haiku"}
 _TENSORFLOW = ("tensorflow", "tf-nightly", "tf-keras", "tfds-nightly")  # with the packages that are built on it
-_IMPORT = re.compile(rb"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
+_IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _MOST_SOURCE_FILES = 2000
 
 
@@ -112,7 +112,9 @@ def _imported(folder: Path) -> set[str]:
     found = set()
     for name in sources[:_MOST_SOURCE_FILES]:
         with suppress(OSError):
-            found |= {str(canonicalize_name(each.decode())) for each in _IMPORT.findall((folder / name).read_bytes())}
+            for package, listed in _IMPORT.findall((folder / name).read_bytes()):
+                modules = (package or listed).decode().split(",")  # as in `import os, jax.numpy as jnp`
+                found |= {_package_of(module.partition(".")[0]) for module in modules}
     return found
 
 

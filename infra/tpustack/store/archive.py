@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tpustack.core.codec import DamagedRecordError
 from tpustack.core.errors import TpustackError
@@ -70,7 +70,7 @@ def _download_folder(records: Records, prefix: str, objects: set[str], folder: P
 
 def download_output(records: Records, job: str, pattern: str | None, folder: Path) -> int:
     """Copy the files of a job's output that match the pattern, or are in a folder that does. Returns how many."""
-    prefix, chosen = f"{records.layout.output(job)}/", "/".join(PurePosixPath((pattern or "").lstrip("/")).parts) or "*"
+    prefix, chosen = f"{records.layout.output(job)}/", pattern or "*"
     names = [name.removeprefix(prefix) for name in records.bucket.names(prefix) if not name.endswith("/")]
     wanted = {name: prefix + name for name in names if fnmatchcase(name, chosen) or fnmatchcase(name, f"{chosen}/*")}
     _download_files(records, wanted, folder, ArtifactIndex())
