@@ -121,7 +121,7 @@ class TpuConfig(Section):
     tags: Annotated[list[ResourceName], one_or_many] = []
     """Network tags, for firewall rules of your own."""
     queue_limit: Duration = 7200
-    """How long a request waits in one zone before it expires."""
+    """How long a request waits in one zone before it is given up."""
     run_limit: Duration | None = None
     """With `capacity: flex-start`: how long Google lets the slice run, 7d by default and at most."""
     price: float | None = Field(None, ge=0, allow_inf_nan=False)
