@@ -55,9 +55,9 @@ def fetch(
             "--name and --attempt choose artifacts, not a path. For another folder, use `fetch '' FOLDER`. "
             "For a checkpoint, add --output."
         )
-    if path and "TPUSTACK_OUTPUT" in path:
+    if path and path.startswith("$TPUSTACK_OUTPUT"):
         raise TpustackError("For a file in the job's output, give its path within that folder, and add --output.")
-    source, existed = open_source(stack, of, project), destination.exists()
+    source, existed = open_source(stack, of, project, cached=not output), destination.exists()
     fetcher = _Fetcher(source, worker, needs_workers=not output)
     if path and not (output or fetcher.pod):
         raise SliceLostError(source.absence or "--of reads a bucket. For a path in the job's output, add --output.")
