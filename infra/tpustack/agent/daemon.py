@@ -24,6 +24,7 @@ from tpustack.agent.data_folders import DATA_STATE
 from tpustack.agent.files import Files
 from tpustack.agent.peers import Peers
 from tpustack.agent.release import SelfRelease, check_access
+from tpustack.agent.run_reports import RunReports
 from tpustack.agent.runs import Runs
 from tpustack.agent.self_staging import SelfStaging
 from tpustack.agent.server import Call, Server
@@ -69,12 +70,13 @@ class Agent:
 
     def _add_worker_operations(self, steps: Steps, files: Files) -> None:
         add, runs, as_use = self._server.add, self._runs, self._activity.counting
+        reports = RunReports(self._config, runs)
         add(protocol.HELLO, self._hello)
-        add(protocol.STATUS, runs.status)
-        add(protocol.FOLLOW_LOG, runs.follow_log)
-        add(protocol.FIND_TAIL, runs.find_tail)
+        add(protocol.STATUS, reports.status)
+        add(protocol.FOLLOW_LOG, reports.follow_log)
+        add(protocol.FIND_TAIL, reports.find_tail)
         add(protocol.READ_AGENT_LOG, lambda request, call: Text(self._log.text()))
-        add(protocol.READ_TPU_LOG, runs.read_tpu_log)
+        add(protocol.READ_TPU_LOG, reports.read_tpu_log)
         add(protocol.EXECUTE, as_use(commands.execute))
         add(protocol.RECEIVE_FILES, as_use(files.receive))
         add(protocol.SEND_FILES, as_use(files.send))

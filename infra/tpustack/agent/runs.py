@@ -1,4 +1,4 @@
-"""The attempts on this worker: starts them for the coordinator, and shows them to clients."""
+"""The attempts on this worker: starts and ends them for the coordinator, and keeps their folders."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Dict, Optional
 
@@ -23,23 +22,17 @@ from tpustack.core.codec import FORMAT
 from tpustack.core.data import CachePlan
 from tpustack.core.errors import TpustackError
 from tpustack.core.protocol import (
-    AskStatus,
     AskUploads,
     Empty,
     Environment,
-    FindTail,
-    FollowLog,
     HaltRun,
-    Offset,
     PollRun,
     PrepareRun,
     RunReport,
     Stop,
     Stopped,
-    Text,
     Uploads,
     WorkerConfig,
-    WorkerStatus,
 )
 from tpustack.core.records import Attempt, Ending, Status
 from tpustack.core.threads import spawn
@@ -369,51 +362,11 @@ class Runs:
             shipper.done.wait(max(0, deadline - time.monotonic()))
         return describe_uploads(shippers)
 
-    def status(self, request: AskStatus, call: Call) -> WorkerStatus:
-        run = self.current
-        tail = run.log.tail(request.tail_bytes, self._config.slice.hidden_lines) if run else ""
-        has_usage = request.with_usage and run and not run.over.is_set()
-        usage = chip_metrics.usage(self._config.slice.accelerator) if has_usage else []
-        return WorkerStatus(run.state() if run else None, self.last_numbers(), tail, home.free_bytes(), usage)
-
-    def read_tpu_log(self, request: Empty, call: Call) -> Text:
-        """Return the end of what libtpu has logged in the current attempt, unless its secrets are no longer known."""
-        run = self.current
-        if not run:
-            return Text("")
-        with suppress(FileNotFoundError), open(f"{run.folder}/{tpu_logs.EXCERPT_FILE}", errors="replace") as stored:
-            return Text(stored.read())
-        return Text("" if run.secrets is None else tpu_logs.excerpt(run.folder, run.secrets))
-
     def by_number(self, name: str | None, number: int | None) -> Run | None:
         """Return an attempt that this worker still holds: by default of the current job, and that name's last."""
         current, name = self.current, name or self._pointer.name or ""
         folder = _folder(os.path.basename(name), number or self._pointer.attempts.get(name, 0))
         return current if current and current.folder == folder else self._load(folder)
-
-    def find_tail(self, request: FindTail, call: Call) -> Offset:
-        run = self.by_number(request.name, request.number)
-        return Offset(run.log.start_of_last_lines(request.lines) if run else 0)
-
-    def follow_log(self, request: FollowLog, call: Call) -> RunReport:
-        """Send the log from this worker's offset. With `wait`, go on until the attempt has a verdict."""
-        run = self.by_number(request.name, request.number)
-        if not run:
-            return RunReport(None)
-        offset, pause = request.offsets.get(str(self._config.index), 0), 0.02
-        while True:
-            superseded = run is not self.current
-            state, end = run.state(), run.log.size()
-            while offset < end:
-                offset, data = run.log.read(offset, 1 << 17)
-                call.output(offset, data)
-                offset += len(data)
-                pause = 0.02
-            if not request.wait or (state.over and state.attempt.ending) or superseded:
-                return RunReport(state)
-            call.sleep(0)
-            run.await_change(state.version, pause)
-            pause = min(pause * 1.5, 0.25)
 
 
 def _end_unrecorded(folder: str) -> None:
