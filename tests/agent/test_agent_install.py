@@ -1,16 +1,19 @@
 """The agent is installed once, comes back by itself, and is reached by every login. A job notices none of it."""
 
+import fcntl
 import getpass
 import os
 import signal
+from concurrent import futures
 from dataclasses import replace
 
 import pytest
 
 from support.agents import HOLD, agent_log, agent_pid, bring_up, kill_agent, trainers, verdict, wait_for
+from support.driver import Transcript
 from support.waiting import is_alive, until
 from tpustack.control import agents
-from tpustack.core.errors import TpustackError
+from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.protocol import UNIT_FILE
 from tpustack.core.records import Status
 from tpustack.hooks.install import install_agents, uninstall_agents
@@ -217,6 +220,27 @@ def test_an_install_that_was_cut_short_is_finished_by_the_next(driver, project):
     unit.rmdir()
     install(driver, spare_bytes=1)
     assert unit.is_file()
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_an_interrupted_install_is_given_a_few_seconds_so_that_it_does_not_land_under_the_next_command(
+    driver, is_stuck
+):
+    bring_up(driver)
+    progress, home = Transcript(), driver.homes()[1] / ".tpustack"
+    handle = replace(driver.handle(), progress=progress)
+    with driver.pod() as known, handle.open_pod(known.info) as pod, (home / "install.lock").open("a") as lock:
+        config = replace(agents.slice_config(handle, pod.info), spare_bytes=1)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        installing = driver.in_background(lambda: install_agents(pod, [1], config, handle.private_key))
+        until(lambda: list(home.glob("agent/new.*")), "the install to begin")
+        progress.cancelled.set()
+        assert not futures.wait([installing], timeout=1).done
+        if not is_stuck:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        with pytest.raises(CancelledError):
+            installing.result(timeout=20)
+        assert (agents.greet(known, [1]).results[1].config == config.digest) != is_stuck
 
 
 def test_another_login_reaches_the_agent_of_the_user_who_owns_it(driver, project, cloud, stand_ins):

@@ -9,6 +9,8 @@ from tpustack.hooks.relay_key import relay_key
 from tpustack.hooks.worker import Worker
 
 _ACTIVITY = "installing the agent"
+# An install goes on when its connection closes, and would swap the agent under whichever command comes next.
+_INTERRUPT_GRACE = 5
 _WARNING = "its agent "  # a shell's start-up file may print too
 _UNINSTALL = "[ ! -d .tpustack/agent/current ] || python3 -IS .tpustack/agent/current uninstall"
 
@@ -37,7 +39,8 @@ def install_agents(pod: Pod, workers: list[int], config: SliceConfig, private_ke
     # Worker 0 last, so that the coordinator finds the others ready.
     others = [index for index in workers if index != 0]
     for group in (others, [index for index in workers if index == 0]):
-        printed |= pod.require(_ACTIVITY, pod.over_ssh(install, group, Tally(_ACTIVITY, group, pod.progress)))
+        tally = Tally(_ACTIVITY, group, pod.progress)
+        printed |= pod.require(_ACTIVITY, pod.over_ssh(install, group, tally, _INTERRUPT_GRACE))
     warnings = {
         index: line for index, text in printed.items() for line in text.splitlines() if line.startswith(_WARNING)
     }

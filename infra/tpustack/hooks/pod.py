@@ -97,8 +97,8 @@ class Pod:
         )
         self.require("connecting", outcomes)
 
-    def over_ssh(self, task: Callable[[Worker], R], workers: list[int], tally: Tally) -> Outcomes[R]:
-        """Do something on each worker's own connection, all at once."""
+    def over_ssh(self, task: Callable[[Worker], R], workers: list[int], tally: Tally, grace: float = 0) -> Outcomes[R]:
+        """Do something on each worker's own connection, all at once. An interruption gives it `grace` to finish."""
         finished: _Finished[R] = queue.SimpleQueue()
 
         def perform(index: int) -> None:
@@ -109,7 +109,7 @@ class Pod:
 
         for index in workers:
             spawn(partial(perform, index))
-        return self._collect(finished, len(workers), tally, None)
+        return self._collect(finished, len(workers), tally, None, grace)
 
     def ask(
         self,
@@ -211,7 +211,7 @@ class Pod:
         return None
 
     def _collect(
-        self, finished: "_Finished[R]", count: int, tally: Tally, tick: Callable[[], None] | None
+        self, finished: "_Finished[R]", count: int, tally: Tally, tick: Callable[[], None] | None, grace: float = 0
     ) -> Outcomes[R]:
         outcomes: Outcomes[R] = Outcomes()
         try:
@@ -228,8 +228,12 @@ class Pod:
                 if finished.empty() and len(outcomes.results) + len(outcomes.errors) < count:
                     tally.show()
                     self.check_alive()
-        except BaseException:
-            self.close()  # which is how the agents learn that nobody waits any more
+        except BaseException as error:
+            try:
+                if isinstance(error, CancelledError | KeyboardInterrupt):
+                    _drain(finished, count - len(outcomes.results) - len(outcomes.errors), grace)
+            finally:
+                self.close()  # which is how the agents learn that nobody waits any more
             raise
         return outcomes
 
@@ -242,3 +246,11 @@ class Pod:
             except TpustackError:
                 pass  # the API being down is no reason to drop work on workers that answer
             self._checked_alive = time.monotonic()
+
+
+def _drain(finished: "_Finished[R]", count: int, timeout: float) -> None:
+    """Wait for that many outcomes, and drop them."""
+    deadline = time.monotonic() + timeout
+    with suppress(queue.Empty):
+        for _ in range(count):
+            finished.get(timeout=max(0, deadline - time.monotonic()))
