@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ from support.project import REPOSITORY, Command, Project
 from support.waiting import processes_under, until
 from tpustack.config.stack_file import read_stack
 from tpustack.control.plan import make_plan
+from tpustack.project.workspace import twin_folder
+from tpustack.rehearsal.client import Rehearsal
 
 README = (REPOSITORY / "README.md").read_text()
 
@@ -64,6 +67,27 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
     assert said.endswith("The rehearsal of dev is destroyed.\n")
     assert "host key" not in said
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
+
+
+def test_a_watch_that_is_buying_a_slice_ends_with_its_rehearsal(project, engine):
+    project.configure(target=None, tpu={"accelerator": "v4-8"})
+    project.workload(run="echo training; sleep 600")
+    rehearse = project.start("tpustack", "rehearse", "--keep")
+    try:
+        until(lambda: "[0] training" in rehearse.output, limit=300)
+        rehearse.terminate()
+        rehearse.finish(130)
+        cloud = Rehearsal(twin_folder(project.root, "dev") / "cloud")
+        cloud.control("faults", busy=["v4-8"])
+        cloud.control("preempt")
+        watch = project.start("tpustack", "watch", "-s", "dev-rehearsal")
+        until(lambda: "WAITING_FOR_RESOURCES" in watch.output)
+        watch.send_signal(signal.SIGSTOP)  # so that it sees nothing of the destroy until the cloud has gone
+    finally:
+        project.tpustack("rehearse", "--destroy")
+    watch.send_signal(signal.SIGCONT)
+    until(lambda: watch.poll() is not None, "`watch` to end", limit=60)
+    assert watch.finish(0).endswith("The stack was destroyed.\n")
 
 
 def test_a_fault_reaches_a_local_stack(stack, cloud):

@@ -5,6 +5,7 @@ Of Pulumi it needs only `stack export`, so it takes no lock and changes no state
 
 import threading
 import time
+from contextlib import suppress
 
 from tpustack.capacity.backend import Phase, SliceStatus
 from tpustack.capacity.locate import has_new_disks
@@ -34,6 +35,7 @@ from tpustack.project.session import NotUpError, Session
 from tpustack.project.workspace import PulumiError
 
 _SENDING_WAIT = 30
+_DESTROYED = "The stack was destroyed."
 
 
 class _GiveUpError(TpustackError):
@@ -101,12 +103,25 @@ class Watcher:
             try:
                 code = self._pass()
             except TpustackError as error:
+                if self._has_gone_with_its_cloud():
+                    self._has_bought, self._last_seen = False, None
+                    self._say(_DESTROYED)
+                    return 0
                 self._tolerate(error)
                 code = None
             if code is not None:
                 return code
             poll = self._session.handle.cloud.timing.poll
             self._progress.sleep(poll if self._is_recovering else poll * 3)
+
+    def _has_gone_with_its_cloud(self) -> bool:
+        """Whether this was a rehearsal that has been destroyed. Its API will never answer again."""
+        has_ended = self._session.handle.cloud.has_ended
+        if not (has_ended and has_ended()):
+            return False
+        with suppress(NotUpError, PulumiError):
+            self._session.export()
+        return not self._session.has_stack
 
     def _say(self, text: str) -> None:
         if text != self._said:
@@ -120,7 +135,7 @@ class Watcher:
         if self._has_bought:  # by a call so slow that the destroy did not wait for it
             sweep(self._session.handle.backend, self._recovery.order.known_zones)
             self._has_bought = False
-        self._say("The stack was destroyed.")
+        self._say(_DESTROYED)
         return 0
 
     def _tolerate(self, error: TpustackError) -> None:

@@ -140,6 +140,7 @@ class Rehearsal:
             container_engines=[str(self.folder / "bin" / "docker")],
             gcp_plugin_version=_listed_plugin_version(),
             put_stand_in=partial(put_stand_in, self.folder / "buckets"),
+            has_ended=lambda: not is_running(self.folder),
         )
 
     def _gcsfuse(self) -> Gcsfuse | None:
