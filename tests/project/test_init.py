@@ -61,13 +61,17 @@ def test_an_empty_folder_becomes_a_project_and_takes_more_stacks(run, tmp_path, 
     listed = json.loads(run("pulumi", "stack", "ls", "--json"))
     assert {entry["name"]: entry["current"] for entry in listed} == {"dev": False, "big": True}
     assert "Stack big is valid" in run("tpustack", "check")
-    assert "exists already" in run("tpustack", "init", "--zone", "us-west1-c", code=1)
+    refusal = run("tpustack", "init", "--zone", "us-west1-c", code=1)
+    assert "exists already" in refusal
+    assert refusal.endswith("run: tpustack init -s dev\n")
 
     # Another checkout has this project's state, so it must not take a stack over with a new file.
     shutil.copytree(work, tmp_path / "other", symlinks=True, ignore=shutil.ignore_patterns("Pulumi.dev.yaml", ".venv"))
     before = files_of(tmp_path / "other")
     assert "already has a stack dev" in run("tpustack", "init", "../other", "-s", "dev", code=1)
     assert (files_of(tmp_path / "other"), (tmp_path / "other/.venv").exists()) == (before, False)
+    refusal = run("tpustack", "init", "../other", "-s", "big", "--private", code=1)
+    assert refusal.endswith("run: tpustack init ../other -s big\n")
 
     run("tpustack", "init", "-s", "third")
     assert read_stack(work, "third").project == "p"

@@ -8,7 +8,7 @@ from pathlib import Path
 from tpustack.core.errors import TpustackError
 from tpustack.core.progress import Progress
 from tpustack.project.binary import find_pulumi
-from tpustack.project.workspace import Workspace, local_backend
+from tpustack.project.workspace import Workspace, init_command, local_backend
 
 
 def log_in(workspace: Workspace, progress: Progress) -> None:
@@ -43,6 +43,6 @@ def select_or_create(workspace: Workspace, exists: bool) -> bool:
         words = (done.stderr or "see above").strip().removeprefix("error: ")
         raise TpustackError(
             f"The files are written, but Pulumi has no stack yet: {words}. "
-            f"Mend that, then run: tpustack init -s {workspace.stack}"
+            f"Mend that, then run: {init_command(workspace)}"
         )
     return empty

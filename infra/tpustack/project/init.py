@@ -29,7 +29,7 @@ from tpustack.project.gcloud_flags import Translation
 from tpustack.project.next_steps import next_steps
 from tpustack.project.own_workload import OwnWorkload, describe_own_workload, report_workload
 from tpustack.project.stack_text import stack_text
-from tpustack.project.workspace import TWIN_SUFFIX, Workspace, is_fresh_clone
+from tpustack.project.workspace import TWIN_SUFFIX, Workspace, init_command, is_fresh_clone
 
 # Code that has never run on a slice is seldom written for several processes. The example is.
 _ONE_WORKER, _FOUR_WORKERS = "v5litepod-4", "v5litepod-16"
@@ -63,7 +63,10 @@ def initialise(folder: Path | None, stack: str | None, choices: Choices, progres
         raise TpustackError(f"-s {stack}: use letters, digits, dots, - and _, and do not end in {TWIN_SUFFIX}.")
     path = stack_path(root, workspace.name)
     if path.exists() and (any(astuple(choices)) or choices.run is not None):
-        raise TpustackError(f"{os.path.relpath(path)} exists already. Edit it, or name another stack with -s.")
+        raise TpustackError(
+            f"{os.path.relpath(path)} exists already. Edit it, or name another stack with -s. "
+            f"To finish setting it up as it is, run: {init_command(workspace)}"
+        )
     if choices.run is not None and choices.workload:
         raise TpustackError("--run writes a workload, and --workload names one that exists. Give one of the two.")
     own = None if choices.run is None else describe_own_workload(workspace, choices.run)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tpustack.core.errors import TpustackError
-from tpustack.core.files import is_project, project_name, project_root
+from tpustack.core.files import is_project, places_of_a_project, project_name, project_root
 from tpustack.project import pulumi_files
 from tpustack.project.binary import find_pulumi, installed_pulumi
 
@@ -119,6 +119,13 @@ def _ask_for_selection(root: Path) -> str:
 def up_command(stack: str) -> str:
     """Return the command that brings a stack up. A bare `pulumi up` would buy the selected one, which may be real."""
     return f"tpustack rehearse -s {stack} --keep" if stack.endswith(TWIN_SUFFIX) else f"pulumi up -s {stack}"
+
+
+def init_command(workspace: Workspace) -> str:
+    """Return the command that sets up a stack whose file exists. It names the folder unless that is found from here."""
+    nearest = next(filter(is_project, places_of_a_project()), None)
+    folder = [] if nearest == workspace.root else [os.path.relpath(workspace.root)]
+    return shlex.join(["tpustack", "init", *folder, "-s", workspace.stack])
 
 
 def twin_folder(root: Path, stack: str) -> Path:
