@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tpustack.capacity import access
 from tpustack.capacity.backend import Phase, Settings, SliceStatus
-from tpustack.capacity.locate import is_current, locate, observe_last_seen
+from tpustack.capacity.locate import locate, observe_last_seen
 from tpustack.capacity.order import order_of
 from tpustack.capacity.purchase import Buyer, unusable
 from tpustack.capacity.quota import check_addresses
@@ -50,15 +50,14 @@ class Slice(Lifecycle):
         return self.handle(old, "queued" if old.queued else "direct")
 
     def _locate(self, old: SliceState, new: SliceInputs | None = None) -> SliceStatus:
-        """Find the slice by its owner's mark: `watch` may have bought one in another zone, or another API."""
-        handle, zones = self._handle(old), old.zones
-        if new:
-            handle, zones = replace(handle, apis=[*dict.fromkeys(old.apis + new.apis)]), zones + new.known_zones
-        return locate(handle.backend, old.name, zones, old.zone if old.pod else None, old.pod.get("api", TPU))
+        handle = self._handle(old)
+        if not new:
+            return old.locate(handle.backend)
+        return old.locate(replace(handle, apis=[*dict.fromkeys(old.apis + new.apis)]).backend, new.known_zones)
 
     def _describes(self, old: SliceState, status: SliceStatus) -> bool:
         """Whether the state is a finished record of that ready slice."""
-        return old.status == "ready" and is_current(self._handle(old).backend, status, PodInfo.load(old.pod))
+        return old.status == "ready" and old.has_workers_of(self._handle(old).backend, status)
 
     def _release(self, state: SliceState) -> Release | None:
         if state.release and not self._is_reopened(state):

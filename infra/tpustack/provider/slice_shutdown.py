@@ -4,10 +4,8 @@ from dataclasses import replace
 
 from tpustack.capacity import access
 from tpustack.capacity.backend import Phase, SliceStatus
-from tpustack.capacity.locate import is_current, locate
 from tpustack.capacity.spec import SliceSpec
 from tpustack.control.handle import StackHandle, briefly
-from tpustack.core.apis import TPU
 from tpustack.core.durations import STOP_GRACE, WITHDRAW_GRACE
 from tpustack.core.errors import CancelledError, TpustackError
 from tpustack.core.pod import PodInfo
@@ -55,8 +53,8 @@ def _newer_workers(handle: StackHandle, old: SliceState, inputs: Properties) -> 
     timing = replace(handle.cloud.timing, ssh=handle.cloud.timing.connect)
     handle = replace(handle, cloud=replace(handle.cloud, timing=timing))
     try:
-        status = locate(handle.backend, old.name, old.zones, old.zone if old.pod else None, old.pod.get("api", TPU))
-        if status.phase is not Phase.READY or (old.pod and is_current(handle.backend, status, PodInfo.load(old.pod))):
+        status = old.locate(handle.backend)
+        if status.phase is not Phase.READY or old.has_workers_of(handle.backend, status):
             return None
         return learn_workers(handle, old, SliceSpec.load(inputs, "Slice's inputs"), status)
     except CancelledError:

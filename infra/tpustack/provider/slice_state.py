@@ -1,11 +1,16 @@
 """Slice's inputs, and what Pulumi stores of it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
+from tpustack.capacity.backend import Backend, SliceStatus
+from tpustack.capacity.locate import is_current, locate
 from tpustack.capacity.spec import SliceSpec
 from tpustack.config.stored import Stored
+from tpustack.core.apis import TPU
+from tpustack.core.pod import PodInfo
 from tpustack.core.records import Release
 from tpustack.provider.lifecycle import (
     Location,
@@ -48,6 +53,15 @@ class SliceState(Location):
     pod: Properties = {}
     os_login: bool = False  # whether the stack's key was put into an OS Login profile
     release: StoredRelease | None = None
+
+    def locate(self, backend: Backend, more_zones: Sequence[str] = ()) -> SliceStatus:
+        """Find the slice by its owner's mark: `watch` may have bought one in another zone, or another API."""
+        last_zone = self.zone if self.pod else None
+        return locate(backend, self.name, [*self.zones, *more_zones], last_zone, self.pod.get("api", TPU))
+
+    def has_workers_of(self, backend: Backend, status: SliceStatus) -> bool:
+        """Whether the stored workers are those of that ready slice."""
+        return bool(self.pod) and is_current(backend, status, PodInfo.load(self.pod))
 
     def show_release(self, release: Release) -> None:
         self.status, self.pod = "released", {}
