@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -25,6 +26,7 @@ from tpustack.core.workers import name_workers
 from tpustack.hooks import transfer
 from tpustack.hooks.pod import Pod
 from tpustack.store.archive import download_artifacts, download_output
+from tpustack.store.records import Records
 
 _ORIGIN_FILE = ".fetched-from"
 
@@ -125,8 +127,12 @@ class _Fetcher:
         if missed:
             terminal.note(problem)
 
+    @cached_property
+    def _records(self) -> Records | None:
+        return self._source.records()
+
     def _copy_output(self, name: str, path: str | None, folder: Path) -> bool:
-        if self._has_bucket and (records := self._source.records()):
+        if self._has_bucket and (records := self._records):
             return download_output(records, name, path, folder) > 0
         found = []
         for pattern in [path] if path else ["*", ".*"]:
@@ -146,7 +152,7 @@ class _Fetcher:
     def _job_names(self) -> list[str]:
         if self.pod and not self._has_bucket:
             return list(self.pod.ask(STATUS, AskStatus()).attempts)
-        records = self._source.records()
+        records = self._records
         if not records:
             raise TpustackError(f"{self._source.absence} Artifacts outlive a slice only with a bucket.")
         return records.bucket.folders(records.layout.jobs)

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from tpustack.cli.layout import folded_table, table
+from tpustack.cli.layout import table
 from tpustack.config.document import suggestion
 from tpustack.control.job_history import Account, Period, Totals
 from tpustack.core.durations import format_duration
@@ -62,7 +62,7 @@ def _is_missing(value: _SortValue) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def render(accounts: list[Account], first_metric: str | None = None, width: int | None = None) -> str:
+def table_rows(accounts: list[Account], first_metric: str | None = None) -> list[list[str]]:
     counted = Counter(metric for account in accounts for metric in account.metrics)
     common = [metric for metric, _ in counted.most_common()]
     metrics = sorted(common, key=lambda metric: metric != first_metric)[:_METRIC_COLUMNS]
@@ -81,7 +81,7 @@ def render(accounts: list[Account], first_metric: str | None = None, width: int 
                 *(_number(account.metrics.get(metric)) for metric in metrics),
             ]
         )
-    return folded_table(rows, width)
+    return rows
 
 
 def _one_line(text: str) -> str:

@@ -1,23 +1,20 @@
 """tpustack jobs"""
 
 import json
-import sys
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 import typer
 
 from tpustack.cli import job_table
-from tpustack.cli.layout import width_of
 from tpustack.cli.options import OfOption, ProjectOption, StackOption
-from tpustack.cli.output import print_result, terminal
+from tpustack.cli.output import print_result, print_table, terminal
 from tpustack.cli.sources import Source, open_source
 from tpustack.config.document import suggestion
 from tpustack.config.stack_file import read_stack
 from tpustack.control.job_history import Facts, accounts_of, totals_of
 from tpustack.core.errors import ConfigError, TpustackError
 from tpustack.core.sizes import format_bytes
-from tpustack.core.terminal_text import safe_text
 from tpustack.project.job_facts import bucket_size, facts_in_bucket, facts_of_owner, facts_on_workers
 from tpustack.project.workspace import Workspace
 from tpustack.store.records import Records
@@ -50,8 +47,10 @@ def jobs(
     elif accounts and accounts[0].job.name == name:
         print_result(job_table.timeline(accounts[0]))
     else:
-        rows = job_table.render(accounts, first_metric=sort and sort.removeprefix("-"), width=width_of(sys.stdout))
-        print(safe_text(rows) if accounts else "No job has been launched yet.", flush=True)
+        if accounts:
+            print_table(job_table.table_rows(accounts, first_metric=sort and sort.removeprefix("-")))
+        else:
+            print_result("No job has been launched yet.")
         if name is None:
             print_result(f"\n{job_table.describe_totals(totals_of(facts))}{_describe_size(records, size)}")
     if facts.is_held and any(job.queued for job in facts.results.unfinished(facts.desired.jobs)):

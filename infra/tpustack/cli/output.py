@@ -1,7 +1,6 @@
 """Output that is right in a terminal, in a pipe and with NO_COLOR. Results go to stdout, all else to stderr."""
 
 import os
-import shutil
 import sys
 import time
 from typing import TextIO
@@ -14,6 +13,7 @@ from tpustack.project.advice import advise, advise_on_folder
 
 _COLOURS = {"error": 31, "warning": 33, "label": 36}
 _PIPED_STATUS_INTERVAL = 5
+_USUAL_WIDTH = 80
 
 
 def paint(text: str, role: str, stream: TextIO) -> str:
@@ -33,7 +33,7 @@ class Terminal(Progress):
 
     def status(self, text: str) -> None:
         if is_terminal(sys.stderr):
-            line = shorten("".join(filter(str.isprintable, text)), shutil.get_terminal_size().columns - 1)
+            line = shorten("".join(filter(str.isprintable, text)), (width_of(sys.stderr) or _USUAL_WIDTH) - 1)
             print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
             self._drawn = True
         elif text != self._last[0] and time.monotonic() - self._last[1] > _PIPED_STATUS_INTERVAL:

@@ -33,17 +33,17 @@ def detect_workload(folder: Path) -> Detected:
     found, project = Detected(), _read_toml(folder / "pyproject.toml")
     requirements, lines = _find_requirements(folder, project)
     declared, imported = {_package_of(line) for line in lines}, _imported(folder)
+    locked = _locked_versions(folder)
     # Projects seldom declare torch_xla, since only a TPU's machine needs it.
     framework = _framework_among(declared | (imported & {"torch-xla"})) or _framework_among(imported)
     found.keys["framework"] = framework or "none"
     if framework == "torch-xla":
-        found.keys["framework"] += _matching_release(folder, lines)
+        found.keys["framework"] += _matching_release(lines, locked)
         if "torch-xla" not in declared | imported:
             found.doubts.append(
                 "Nothing here imports torch_xla. PyTorch uses a TPU only for tensors on `torch_xla.device()`."
             )
-    locked = {str(each.get("name")) for each in _locked_packages(folder)}
-    found.uses_tensorflow = any(name.startswith(_TENSORFLOW) for name in declared | imported | locked)
+    found.uses_tensorflow = any(name.startswith(_TENSORFLOW) for name in declared | imported | locked.keys())
     if python := re.match(r"3\.\d+", _read(folder / ".python-version")):
         found.keys["python"] = python[0]
     if requirements:
@@ -91,10 +91,10 @@ def _framework_among(packages: set[str]) -> str | None:
     return "torch-xla" if "torch" in packages else None
 
 
-def _matching_release(folder: Path, lines: list[str]) -> str:
+def _matching_release(lines: list[str], locked: dict[str, str]) -> str:
     """Return a pin such as `==2.8.1` for the torch_xla that goes with the project's own pin, if it has one."""
-    packages, pins = _locked_packages(folder), {}
-    for line in [*lines, *(f"{each.get('name')}=={each.get('version')}" for each in packages)]:
+    pins = {}
+    for line in [*lines, *(f"{name}=={version}" for name, version in locked.items())]:
         if version := re.search(r"== *(\d+\.\d+\.\d+)", line.partition(";")[0]):
             pins[_package_of(line)] = version[1]
     by_torch = {release.torch: name for name, release in RELEASES.items()}
@@ -102,9 +102,11 @@ def _matching_release(folder: Path, lines: list[str]) -> str:
     return f"=={chosen}" if chosen else ""
 
 
-def _locked_packages(folder: Path) -> list[dict[str, Any]]:
-    locked = _read_toml(folder / "uv.lock").get("package")
-    return [each for each in locked if isinstance(each, dict)] if isinstance(locked, list) else []
+def _locked_versions(folder: Path) -> dict[str, str]:
+    packages = _read_toml(folder / "uv.lock").get("package")
+    if not isinstance(packages, list):
+        return {}
+    return {str(each.get("name")): str(each.get("version")) for each in packages if isinstance(each, dict)}
 
 
 def _imported(folder: Path) -> set[str]:
