@@ -8,6 +8,7 @@ SLOW_FILES = {
     "test_compute_engine.py",
     "test_containers.py",
     "test_engine.py",
+    "test_engine_binary.py",
     "test_engine_kills.py",
     "test_fallback.py",
     "test_full_disk.py",
@@ -30,6 +31,8 @@ SLOW_FILES = {
     "test_rehearse.py",
     "test_relay.py",
     "test_release.py",
+    "test_ssh.py",
     "test_uploads.py",
+    "test_watch.py",
     "test_workers.py",
 }
