@@ -59,7 +59,7 @@ class Cloud:
     gcp_plugin_version: str | None = None
     ca_file: str | None = None  # the system's certificates by default
     put_stand_in: Callable[[Dataset, str], None] | None = None  # makes a dataset's source a copy of a local folder
-    has_ended: Callable[[], bool] | None = None  # for a cloud that can end, and takes its slices along
+    has_ended: Callable[[], bool] | None = None  # only a rehearsal's cloud can
 
     def retrying_for(self, seconds: float) -> Cloud:
         """Return the same cloud, on which a call that keeps failing gives up after at most this long."""

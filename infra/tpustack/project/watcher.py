@@ -5,7 +5,6 @@ Of Pulumi it needs only `stack export`, so it takes no lock and changes no state
 
 import threading
 import time
-from contextlib import suppress
 
 from tpustack.capacity.backend import Phase, SliceStatus
 from tpustack.capacity.locate import has_new_disks
@@ -32,7 +31,7 @@ from tpustack.environment.job import secret_values
 from tpustack.project.deployment import inputs_of, outputs_of, secrets_of
 from tpustack.project.keeper_watch import watch_as_keeper
 from tpustack.project.session import NotUpError, Session
-from tpustack.project.workspace import PulumiError
+from tpustack.project.workspace import TWIN_SUFFIX, PulumiError
 
 _SENDING_WAIT = 30
 _DESTROYED = "The stack was destroyed."
@@ -103,7 +102,7 @@ class Watcher:
             try:
                 code = self._pass()
             except TpustackError as error:
-                if self._has_gone_with_its_cloud():
+                if self._has_rehearsal_ended():
                     self._has_bought, self._last_seen = False, None
                     self._say(_DESTROYED)
                     return 0
@@ -114,14 +113,10 @@ class Watcher:
             poll = self._session.handle.cloud.timing.poll
             self._progress.sleep(poll if self._is_recovering else poll * 3)
 
-    def _has_gone_with_its_cloud(self) -> bool:
-        """Whether this was a rehearsal that has been destroyed. Its API will never answer again."""
+    def _has_rehearsal_ended(self) -> bool:
+        """Whether this is a rehearsal whose cloud has gone. Unlike that of a local stack, it never comes back."""
         has_ended = self._session.handle.cloud.has_ended
-        if not (has_ended and has_ended()):
-            return False
-        with suppress(NotUpError, PulumiError):
-            self._session.export()
-        return not self._session.has_stack
+        return self._session.workspace.stack.endswith(TWIN_SUFFIX) and has_ended is not None and has_ended()
 
     def _say(self, text: str) -> None:
         if text != self._said:

@@ -140,8 +140,15 @@ class Rehearsal:
             container_engines=[str(self.folder / "bin" / "docker")],
             gcp_plugin_version=_listed_plugin_version(),
             put_stand_in=partial(put_stand_in, self.folder / "buckets"),
-            has_ended=lambda: not is_running(self.folder),
+            has_ended=self._has_ended,
         )
+
+    def _has_ended(self) -> bool:
+        """Whether the cloud that we joined has gone, even if a new one has its folder."""
+        try:
+            return not is_running(self.folder) or type(self)(self.folder).url != self.url
+        except OSError:  # the new one has yet to listen
+            return True
 
     def _gcsfuse(self) -> Gcsfuse | None:
         program = shutil.which(os.environ.get(GCSFUSE_VARIABLE, "gcsfuse"))
