@@ -29,6 +29,7 @@ def test_the_stack_is_added_to_commands_that_name_none(written, shown):
 def test_advice_in_a_rehearsal_never_acts_on_the_real_stack():
     shown = advise(f"dev{TWIN_SUFFIX}", "`pulumi up`, `pulumi destroy`")
     assert shown == "`tpustack rehearse -s dev-rehearsal --keep`, `tpustack rehearse -s dev-rehearsal --destroy`"
+    assert advise(f"dev{TWIN_SUFFIX}", "`pulumi cancel`") == "`tpustack rehearse -s dev-rehearsal --destroy`"
 
 
 def test_commands_name_the_stack_that_they_were_given(driver, project):

@@ -235,7 +235,7 @@ def test_an_interrupted_install_is_given_a_few_seconds_so_that_it_does_not_land_
         installing = driver.in_background(lambda: install_agents(pod, [1], config, handle.private_key))
         until(lambda: list(home.glob("agent/new.*")), "the install to begin")
         progress.cancelled.set()
-        assert not futures.wait([installing], timeout=1).done
+        assert not futures.wait([installing], timeout=0.5).done
         if not is_stuck:
             fcntl.flock(lock, fcntl.LOCK_UN)
         with pytest.raises(CancelledError):

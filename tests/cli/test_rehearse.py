@@ -61,15 +61,20 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
         assert "`tpustack watch -s dev-rehearsal`" in project.tpustack("rehearse", "--fault", "preempt")
         assert "no local slice that is ready" in project.tpustack("rehearse", "--fault", "preempt", code=1)
         assert "(attempt 3) succeeded" in project.tpustack("watch", "-s", "dev-rehearsal")
+        locks = twin_folder(project.root, "dev") / "backend/.pulumi/locks/organization/tpustack/dev-rehearsal"
+        locks.mkdir(parents=True, exist_ok=True)
+        (locks / "of-a-killed-pulumi.json").write_text('{"pid": 1}')
     finally:
         project.end_processes()
         said = project.tpustack("rehearse", "--destroy")
     assert said.endswith("The rehearsal of dev is destroyed.\n")
     assert "host key" not in said
+    assert "locked" not in said
     until(lambda: not processes_under(project.root), "everything to exit", limit=5)
 
 
-def test_a_watch_that_is_buying_a_slice_ends_with_its_rehearsal(project, engine):
+@pytest.mark.parametrize("is_begun_again", [False, True])
+def test_a_watch_that_is_buying_a_slice_ends_with_its_rehearsal(project, engine, is_begun_again):
     project.configure(target=None, tpu={"accelerator": "v4-8"})
     project.workload(run="echo training; sleep 600")
     rehearse = project.start("tpustack", "rehearse", "--keep")
@@ -83,11 +88,16 @@ def test_a_watch_that_is_buying_a_slice_ends_with_its_rehearsal(project, engine)
         watch = project.start("tpustack", "watch", "-s", "dev-rehearsal")
         until(lambda: "WAITING_FOR_RESOURCES" in watch.output)
         watch.send_signal(signal.SIGSTOP)  # so that it sees nothing of the destroy until the cloud has gone
-    finally:
         project.tpustack("rehearse", "--destroy")
-    watch.send_signal(signal.SIGCONT)
-    until(lambda: watch.poll() is not None, "`watch` to end", limit=60)
-    assert watch.finish(0).endswith("The stack was destroyed.\n")
+        if is_begun_again:
+            project.workload(run="true")
+            project.tpustack("rehearse", "--keep")
+        watch.send_signal(signal.SIGCONT)
+        until(lambda: watch.poll() is not None, "`watch` to end", limit=60)
+        assert watch.finish(0).endswith("The stack was destroyed.\n")
+    finally:
+        project.end_processes()
+        project.tpustack("rehearse", "--destroy", code=None)
 
 
 def test_a_fault_reaches_a_local_stack(stack, cloud):

@@ -267,6 +267,8 @@ class Twin:
         return ended.exit_code
 
     def _tear_down(self, workspace: Workspace, cloud: Rehearsal) -> None:
+        # A Pulumi that was killed leaves its lock, and only `rehearse` can reach this backend to lift it.
+        shutil.rmtree(self._folder / "backend" / ".pulumi" / "locks", ignore_errors=True)
         try:
             with suppress(NoEngineError):
                 run_engine(workspace, "destroy", self._verbose)

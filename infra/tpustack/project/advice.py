@@ -20,17 +20,14 @@ _COMMAND = re.compile(
     r"((?: [^`]*)?)`"
 )
 _PULUMI = re.compile(r"(`|^ +)pulumi ", re.MULTILINE)  # quoted, or on a line of its own as `doctor` prints them
+# Plain Pulumi cannot see a rehearsal's private backend. Pulumi itself recommends `cancel`, when it finds a lock.
+_REHEARSE_FLAGS = {"pulumi up": "--keep", "pulumi destroy": "--destroy", "pulumi cancel": "--destroy"}
 
 
 def advise(stack: str, text: str) -> str:
     """Add the stack to each quoted command that names none."""
     original = stack.removesuffix(TWIN_SUFFIX)
-    # Plain Pulumi cannot see a rehearsal's private backend.
-    instead = (
-        {"pulumi up": "--keep", "pulumi destroy": "--destroy", "pulumi cancel": "--destroy"}
-        if original != stack
-        else {}
-    )
+    instead = _REHEARSE_FLAGS if original != stack else {}
 
     def name_the_stack(match: re.Match[str]) -> str:
         command, rest = match.groups()
