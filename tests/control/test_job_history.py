@@ -120,6 +120,16 @@ def test_fetch_takes_names_patterns_and_attempts(deployed, project, jobs, bucket
         assert fetched("gone", "--name", "x[ab]") == {"xa/worker-0/note": "xa 2", "xb/worker-0/note": "xb 2"}
 
 
+def test_fetch_reads_the_output_in_the_bucket_that_the_stack_has_now(deployed, project):
+    for bucket in ("first-bucket", "second-bucket"):
+        project.configure(bucket={"name": bucket}, job={"wait": True})
+        project.workload(run=f"mkdir -p $TPUSTACK_OUTPUT; echo {bucket} >$TPUSTACK_OUTPUT/last.pt")
+        deployed.up()
+        deployed.tpustack("fetch", "--output", "last.pt", bucket, "--name", "job")
+        assert (project.root / bucket / "job/output/last.pt").read_text() == f"{bucket}\n"
+        deployed.tpustack("logs")  # which caches this bucket's name
+
+
 @pytest.mark.parametrize("bucket", [{}, None])
 def test_fetch_brings_checkpoints_from_the_output_and_logs_takes_a_name(deployed, project, jobs, bucket):
     project.configure(bucket=bucket)
@@ -141,7 +151,8 @@ def test_fetch_brings_checkpoints_from_the_output_and_logs_takes_a_name(deployed
     assert fetched("*.pt", "some", "--name", "*") == {"xa/output/last.pt": "xa", "xb/output/last.pt": "xb"}
     assert fetched("10", "folder", "--name", "xa") == {"xa/output/10/state/a": "xa"}
     assert "No 11 is in the output of xb." in deployed.tpustack("fetch", "--output", "11", code=1)
-    assert "add --output" in deployed.tpustack("fetch", "$TPUSTACK_OUTPUT/last.pt", code=1)
+    for variable in ("$TPUSTACK_OUTPUT", "${TPUSTACK_OUTPUT}"):
+        assert "add --output" in deployed.tpustack("fetch", f"{variable}/last.pt", code=1)
     assert "[0] saving\n[0] xa\n" in deployed.tpustack("logs", "xa")
     if bucket is not None:
         assert "Leave out --worker" in deployed.tpustack("fetch", "--output", "-w", "0", code=1)

@@ -57,8 +57,9 @@ def fetch(
             "--name and --attempt choose artifacts, not a path. For another folder, use `fetch '' FOLDER`. "
             "For a checkpoint, add --output."
         )
-    if path and path.startswith("$TPUSTACK_OUTPUT"):
+    if path and path.startswith(("$TPUSTACK_OUTPUT", "${TPUSTACK_OUTPUT")):
         raise TpustackError("For a file in the job's output, give its path within that folder, and add --output.")
+    # Only a login shows that the cache is stale, and --output may need none.
     source, existed = open_source(stack, of, project, cached=not output), destination.exists()
     fetcher = _Fetcher(source, worker, needs_workers=not output)
     if path and not (output or fetcher.pod):
@@ -131,7 +132,7 @@ class _Fetcher:
     def _records(self) -> Records | None:
         return self._source.records()
 
-    def _copy_output(self, name: str, path: str | None, folder: Path) -> bool:
+    def _copy_output(self, name: str, path: str, folder: Path) -> bool:
         if self._has_bucket and (records := self._records):
             return download_output(records, name, path, folder) > 0
         found = []

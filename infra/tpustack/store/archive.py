@@ -68,8 +68,11 @@ def _download_folder(records: Records, prefix: str, objects: set[str], folder: P
     return bool(wanted or index.folders)
 
 
-def download_output(records: Records, job: str, pattern: str | None, folder: Path) -> int:
-    """Copy the files of a job's output that match the pattern, or are in a folder that does. Returns how many."""
+def download_output(records: Records, job: str, pattern: str, folder: Path) -> int:
+    """Copy the files of a job's output that match the pattern, or are in a folder that does. Returns how many.
+
+    The pattern has no `.` part and no slash at either end. An empty one matches all.
+    """
     prefix, chosen = f"{records.layout.output(job)}/", pattern or "*"
     names = [name.removeprefix(prefix) for name in records.bucket.names(prefix) if not name.endswith("/")]
     wanted = {name: prefix + name for name in names if fnmatchcase(name, chosen) or fnmatchcase(name, f"{chosen}/*")}
