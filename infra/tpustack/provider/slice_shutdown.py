@@ -1,4 +1,7 @@
-"""Ends the job on a slice that is about to be deleted, even one that `watch` or a keeper bought after the last `up`."""
+"""Ends the job on a slice that is about to be deleted.
+
+`watch` or a keeper may have bought that slice after the last `up`, so this also learns its workers, as a refresh does.
+"""
 
 from dataclasses import replace
 
@@ -32,14 +35,16 @@ def end_jobs(handle: StackHandle, old: SliceState, inputs: Properties, desired: 
     except CancelledError:
         raise
     except Exception as error:
-        handle.progress.warn(f"The job could not be stopped before its slice is deleted: {error!r}")
+        cause = str(error) if isinstance(error, TpustackError) else repr(error)
+        handle.progress.warn(f"The job could not be stopped before its slice is deleted: {cause}")
 
 
 def _end_jobs(handle: StackHandle, old: SliceState, inputs: Properties, desired: Desired) -> None:
     from tpustack.control.stop import set_queue_aside, stop_withdrawn_job
 
     brief = briefly(handle)
-    known, newer = PodInfo.load(old.pod) if old.pod else None, _newer_workers(brief, old, inputs)
+    known = PodInfo.load(old.pod) if old.pod else None
+    newer = _newer_workers(brief, old, inputs)
     if desired.has_queue and (info := newer or known):
         with brief.open_pod(info) as pod:
             set_queue_aside(handle, pod, STOP_GRACE, desired)
