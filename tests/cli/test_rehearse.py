@@ -51,7 +51,7 @@ def test_faults_happen_on_demand_to_a_kept_rehearsal_and_never_to_a_real_stack(p
         for flags in ([], ["--destroy"]):
             assert "Another `tpustack rehearse` of dev is running" in project.tpustack("rehearse", *flags, code=1)
         rehearse.terminate()
-        assert "Kept" in rehearse.finish(130)
+        assert "The rehearsal was interrupted.\nKept" in rehearse.finish(130)
         assert "Stack dev is valid" in project.tpustack("check", "-s", "dev-rehearsal")
         assert "For its kept rehearsal, add -s dev-rehearsal." in project.tpustack(
             "jobs", env={"PULUMI_STACK": "dev"}, code=1

@@ -114,15 +114,16 @@ class Twin:
         cloud = Rehearsal.join()
         try:
             code = self._run(workspace, cloud, plan, preemption)
+            verdict = f"failed with exit code {code}; see above" if code else "succeeded"
         except KeyboardInterrupt:
-            code = 130
+            code, verdict = 130, "was interrupted"
         finally:
             if not keep:
                 self._tear_down(workspace, cloud)
         terminal.note(_LIMITS)
         if plan.stack.config.bucket and not keep and installed_pulumi():
             terminal.note("The next rehearsal empties the bucket's folder.")
-        terminal.note(f"The rehearsal failed with exit code {code}; see above." if code else "The rehearsal succeeded.")
+        terminal.note(f"The rehearsal {verdict}.")
         if keep:
             terminal.note(
                 f"Kept. Try `tpustack status`; end it with `tpustack rehearse -s {workspace.name} --destroy`."

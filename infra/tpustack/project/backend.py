@@ -42,7 +42,6 @@ def select_or_create(workspace: Workspace, exists: bool) -> bool:
     if done.returncode:
         words = (done.stderr or "see above").strip().removeprefix("error: ")
         raise TpustackError(
-            f"The files are written, but Pulumi has no stack yet: {words}. "
-            f"Mend that, then run: {init_command(workspace)}"
+            f"The files are written, but Pulumi has no stack yet: {words}. To try again, run: {init_command(workspace)}"
         )
     return empty
