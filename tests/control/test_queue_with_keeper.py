@@ -101,6 +101,7 @@ def test_a_detached_up_stores_its_sweep(kept, project, jobs):
 def test_workers_that_pass_the_turn_back_and_forth_cannot_reset_the_keepers_counts(kept, project, jobs, cloud):
     project.configure(job={"preemption_retries": 0})
     kept.up()
+    kept.await_passes()  # so that the first slice is counted for the job of `up`, and not for `a`
     kept.tpustack("submit", "--name", "{N}", "--each", "N=a,b")
     jobs.await_starts("a")
     kept.await_passes()
@@ -111,6 +112,7 @@ def test_workers_that_pass_the_turn_back_and_forth_cannot_reset_the_keepers_coun
     def lose_the_slice_and_give_the_turn_to(job, other):
         kept.faults(errors=[{"call": "GET .*/desired.json", "who": "keeper"}])
         cloud.control("preempt")
+        until(lambda: not kept.held()[1], "the node to go")  # or a last heartbeat could bring the attempt back
         for path in [*history.glob(f"{job.id}/*/*.json"), *history.glob(f"{other.id}/*/*.json")]:
             path.unlink()
         (history / other.id / "1").mkdir(parents=True, exist_ok=True)
