@@ -1,13 +1,18 @@
-"""Writers that race for the desired record, an attempt's ending or the lease."""
+"""Writers that race for the desired record, an attempt's ending or a lease."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from support.waiting import until
+from support.webhooks import WebhookServer
+from tpustack.control.messages import send_in_order
 from tpustack.core.errors import TpustackError
 from tpustack.core.records import Attempt, Desired, Ending, Intent, Job, Status
+from tpustack.core.webhook import Message, Webhook
 from tpustack.store.desired import change_desired
 from tpustack.store.lease import Lease, LeaseRecord
 from tpustack.store.records import Records
@@ -92,3 +97,19 @@ def test_a_destroy_holds_the_lease_for_its_write_and_breaks_a_dead_holders(recor
         assert records.read(records.layout.of_owner("lease.json"), LeaseRecord).holder != "dead"
     with Lease(records).take() as after:
         assert after
+
+
+def test_a_second_pass_of_the_keeper_does_not_overtake_a_message_that_is_still_being_tried(records):
+    messages = [Message(event, event, "text") for event in ("succeeded", "released")]
+    with ThreadPoolExecutor(1) as pool, WebhookServer(hang=True) as hook:
+        send = partial(send_in_order, records, lambda: Webhook(hook.url), messages)
+        first = pool.submit(send)
+        until(hook.events)
+        hook.hang = False
+        assert not send()
+        assert [event["event"] for event in hook.events()] == ["succeeded"]
+        for connection in list(hook.connections):
+            connection.shutdown(socket.SHUT_RDWR)
+        first.result()
+        until(send)
+        assert [event["event"] for event in hook.events()] == ["succeeded", "released"]

@@ -10,7 +10,7 @@ from tpustack.control.keeper_config import (
     read_keeper_record,
     save_keeper_record,
 )
-from tpustack.control.messages import send_messages
+from tpustack.control.messages import send_in_order
 from tpustack.control.recovery import Recovery
 from tpustack.core import events
 from tpustack.core.errors import TpustackError
@@ -92,4 +92,4 @@ class Journal:
         """Send what has been said lately, since an old message would mislead. Returns whether none is left."""
         oldest = time.time() - self._timing.retry_grace
         recent = [each.message for each in self._record.messages if each.time > oldest]
-        return send_messages(self._records, self._api.webhook, recent)
+        return send_in_order(self._records, self._api.webhook, recent)

@@ -11,8 +11,11 @@ from tpustack.core.policy import Action
 from tpustack.core.records import Attempt, Status
 from tpustack.core.webhook import Message, Webhook
 from tpustack.store import archive
+from tpustack.store.lease import Lease
 from tpustack.store.notifier import deliver_once, is_sent
 from tpustack.store.records import Records
+
+_NOT_SENT = "A message of job.notify was not sent."
 
 
 def messages_of(situation: Situation, gave_up: bool, since: float = 0) -> list[Message]:
@@ -52,9 +55,26 @@ def send_messages(records: Records, read_webhook: Callable[[], Webhook], message
     except CancelledError:
         raise
     except TpustackError as error:
-        records.progress.warn(f"A message of job.notify was not sent. {error}")
+        records.progress.warn(f"{_NOT_SENT} {error}")
         return False
     return True
+
+
+def send_in_order(records: Records, read_webhook: Callable[[], Webhook], messages: list[Message]) -> bool:
+    """As `send_messages`, but return False if another pass of the keeper is sending.
+
+    A message is marked while it is still being tried, so a second sender would overtake it with the next.
+    """
+    try:
+        if all(is_sent(records, message) for message in messages):
+            return True
+        with Lease(records, "sending.json").take() as held:
+            return held and send_messages(records, read_webhook, messages)
+    except CancelledError:
+        raise
+    except TpustackError as error:
+        records.progress.warn(f"{_NOT_SENT} {error}")
+        return False
 
 
 def _with_log(records: Records, message: Message) -> Message:

@@ -24,9 +24,10 @@ class LeaseRecord:
 
 
 class Lease:
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, name: str = "lease.json") -> None:
+        """Another `name` is a lease for other work, which holds no step up."""
         self._records = records.control
-        self._name = self._records.layout.of_owner("lease.json")
+        self._name = self._records.layout.of_owner(name)
         self._is_ours = False
         self._duration = records.cloud.timing.lease
         self._first_seen = (ABSENT, 0.0)  # a version, and when
