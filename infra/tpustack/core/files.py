@@ -74,6 +74,11 @@ def places_of_a_project() -> list[Path]:
     return places
 
 
+def nearest_project() -> Path | None:
+    """Return the tpustack project that the current folder belongs to, if there is one."""
+    return next(filter(is_project, places_of_a_project()), None)
+
+
 def project_root() -> Path:
     here = Path.cwd()
     for folder in places_of_a_project():

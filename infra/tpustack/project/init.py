@@ -19,7 +19,7 @@ from tpustack.core.files import (
     PROJECT_FOLDERS,
     REPOSITORY_FOLDER,
     is_project,
-    places_of_a_project,
+    nearest_project,
 )
 from tpustack.core.progress import Progress
 from tpustack.project import backend, scaffold
@@ -82,8 +82,10 @@ def _choose_folder(named: Path | None, subfolder: str) -> Path:
     empty = all(path.name in (".venv", ".git", ".DS_Store") for path in here.iterdir())
     if named:
         folder = named.resolve()
+    elif nearest := nearest_project():
+        folder = nearest
     else:
-        folder = next(filter(is_project, places_of_a_project()), here if empty else here / subfolder)
+        folder = here if empty else here / subfolder
     theirs = [name for name in ("Pulumi.yaml", "Pulumi.yml", "infra") if (folder / name).exists()]
     crowded = not named and folder != here and folder.is_dir() and any(folder.iterdir())
     if (theirs or crowded) and not is_project(folder):

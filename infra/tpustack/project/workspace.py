@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tpustack.core.errors import TpustackError
-from tpustack.core.files import is_project, places_of_a_project, project_name, project_root
+from tpustack.core.files import is_project, nearest_project, project_name, project_root
 from tpustack.project import pulumi_files
 from tpustack.project.binary import find_pulumi, installed_pulumi
 
@@ -123,8 +123,7 @@ def up_command(stack: str) -> str:
 
 def init_command(workspace: Workspace) -> str:
     """Return the command that sets up a stack whose file exists. It names the folder unless that is found from here."""
-    nearest = next(filter(is_project, places_of_a_project()), None)
-    folder = [] if nearest == workspace.root else [os.path.relpath(workspace.root)]
+    folder = [] if nearest_project() == workspace.root else [os.path.relpath(workspace.root)]
     return shlex.join(["tpustack", "init", *folder, "-s", workspace.stack])
 
 
